@@ -1,0 +1,9 @@
+"""The error and the warning that a running Stoke raises."""
+
+
+class StokeError(RuntimeError):
+    """Training cannot go on and be right. The message gives the cause and the way out."""
+
+
+class StokeWarning(UserWarning):
+    """Training goes on, but not quite as it was asked for."""

@@ -1,0 +1,221 @@
+"""Collectives that behave alike in one process and on every backend."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stoke_like.errors import StokeError
+from stoke_like.runtime.nests import map_tensors, tensors_in
+
+_OPS = {
+    "mean": dist.ReduceOp.SUM,
+    "sum": dist.ReduceOp.SUM,
+    "min": dist.ReduceOp.MIN,
+    "max": dist.ReduceOp.MAX,
+}
+_BROADCAST_BYTES = 2**26
+
+
+class Communicator:
+    """This process's place among the ranks.
+
+    Tensors on the accelerator travel on `group`. Everything else travels on `host_group`, over
+    Gloo, so that control messages never wait for the device.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        group: dist.ProcessGroup | None,
+        host_group: dist.ProcessGroup | None,
+    ) -> None:
+        self.device = device
+        self.group = group
+        self.host_group = host_group
+        self.rank = 0 if group is None else group.rank()
+        self.world_size = 1 if group is None else group.size()
+
+    @classmethod
+    def alone(cls, device: torch.device) -> "Communicator":
+        return cls(device, None, None)
+
+    @classmethod
+    def of_default_group(cls, device: torch.device) -> "Communicator":
+        world = dist.group.WORLD
+        has_host = "cpu:" in dist.get_backend_config()
+        return cls(device, world, world if has_host else dist.new_group(backend="gloo"))
+
+    def barrier(self) -> None:
+        self.sum_on_host(torch.zeros(1))
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        """Rank 0 runs the block, then the others do; if it fails there, they do not start."""
+        if self.rank != 0:
+            if not self.broadcast(None):
+                raise StokeError("Rank 0 failed inside main_first(); its traceback has the cause.")
+            yield
+            return
+        finished = False
+        try:
+            yield
+            finished = True
+        finally:
+            self.broadcast(finished)
+
+    def sum_on_host(self, message: Tensor) -> None:
+        if self.world_size > 1:
+            dist.all_reduce(message, group=self.host_group)
+
+    def all_reduce(self, value: Any, op: str = "mean") -> Any:
+        """The reduction of a number, a tensor or a nest of them. `value` is left as it is."""
+        if op not in _OPS:
+            raise ValueError(f"op must be one of {', '.join(_OPS)}, not {op!r}.")
+        if isinstance(value, Tensor):
+            return self._reduce_tensor(value, op)
+        if isinstance(value, (int, float)) or hasattr(value, "__array__"):
+            return self._reduce_number(value, op)
+        if isinstance(value, dict):
+            # Sorted, so that ranks which filled the dict in different orders still pair up.
+            reduced = {key: self.all_reduce(value[key], op) for key in sorted(value, key=str)}
+            return {key: reduced[key] for key in value}
+        if isinstance(value, (list, tuple)):
+            items = [self.all_reduce(item, op) for item in value]
+            return getattr(value, "_make", type(value))(items)
+        raise TypeError(
+            f"all_reduce takes numbers, tensors, or lists and dicts of them, not "
+            f"{type(value).__name__}. Use broadcast() for other objects."
+        )
+
+    def _reduce_number(self, value: Any, op: str) -> Any:
+        # One type on the wire: a count that starts at 0 stays an int only on a rank with no data.
+        exact = torch.as_tensor(value).is_floating_point() is False
+        parts = torch.cat(
+            [torch.as_tensor(value, dtype=torch.float64).flatten(), torch.tensor([float(exact)])]
+        )
+        if op == "max":
+            parts[-1] *= -1
+        parts = self._reduce_tensor(parts, op)
+        all_exact = op != "mean" and abs(parts[-1]) == (self.world_size if op == "sum" else 1)
+        result = parts[:-1].reshape(getattr(value, "shape", ()))
+        result = result.long() if all_exact else result
+        return result.numpy() if result.ndim else result.item()
+
+    def _reduce_tensor(self, tensor: Tensor, op: str) -> Tensor:
+        dtype = tensor.dtype
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            wire = torch.int64
+            dtype = {"mean": torch.get_default_dtype(), "sum": wire}.get(op, dtype)
+        else:
+            wire = torch.promote_types(dtype, torch.float32)
+        result = tensor.detach().to(wire, memory_format=torch.contiguous_format, copy=True)
+        if self.world_size > 1:
+            dist.all_reduce(result, _OPS[op], group=self.group_for(result))
+        return (result / self.world_size if op == "mean" else result).to(dtype)
+
+    def broadcast(self, value: Any, src: int = 0) -> Any:
+        """Rank `src`'s object. Tensors that were on its accelerator arrive on this rank's."""
+        if not 0 <= src < self.world_size:
+            raise ValueError(f"src must be a rank from 0 to {self.world_size - 1}, not {src}.")
+        if self.world_size == 1:
+            return value
+        box: list[Any] = [None, None]
+        if self.rank == src:
+            on_device = [not tensor.is_cpu for tensor in tensors_in(value)]
+            box = [map_tensors(lambda tensor: tensor.detach().cpu(), value), on_device]
+        dist.broadcast_object_list(box, src, self.host_group, torch.device("cpu"))
+        if self.rank == src:
+            return value
+        moves = iter(box[1])
+        return map_tensors(lambda t: t.to(self.device) if next(moves) else t, box[0])
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Every rank's object, in rank order, on every rank."""
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def gather(self, nest: Any, *, leave_out: bool = False) -> Any:
+        """Each tensor joined on dimension 0. A rank with `leave_out` contributes no rows."""
+        tensors = [torch.atleast_1d(tensor.detach()) for tensor in tensors_in(nest)]
+        if leave_out:
+            tensors = [tensor[:0] for tensor in tensors]
+        layouts = self.gather_objects([(tuple(t.shape), t.dtype) for t in tensors])
+        _check_joinable(layouts)
+        joined = iter(
+            [self._join(t, [layout[i] for layout in layouts]) for i, t in enumerate(tensors)]
+        )
+        return map_tensors(lambda _: next(joined), nest)
+
+    def _join(self, tensor: Tensor, layouts: list[tuple[tuple[int, ...], torch.dtype]]) -> Tensor:
+        rows = [shape[0] for shape, _ in layouts]
+        # An empty contribution need not have the others' shape or type.
+        shape, dtype = layouts[rows.index(max(rows))]
+        padded = torch.zeros(shape, dtype=dtype, device=tensor.device)
+        if len(tensor):
+            padded[: len(tensor)] = tensor
+        if self.world_size == 1 or not padded.numel():
+            return padded.new_zeros(sum(rows), *shape[1:]) if not padded.numel() else padded
+        parts = [torch.empty_like(padded) for _ in rows]
+        dist.all_gather(
+            [_as_bytes(part) for part in parts], _as_bytes(padded), self.group_for(padded)
+        )
+        return torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
+
+    @torch.no_grad()
+    def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite `tensors` with rank 0's values, in a few large messages."""
+        if self.world_size == 1:
+            return
+        for batch in _batches(tensors):
+            parts = [_as_bytes(tensor.contiguous()) for tensor in batch]
+            message = parts[0] if len(parts) == 1 else torch.cat(parts)
+            dist.broadcast(message, 0, self.group_for(message))
+            if self.rank == 0:
+                continue
+            for tensor, part in zip(batch, message.split([len(p) for p in parts]), strict=True):
+                # Through .data: a graph that is still alive may have saved a buffer.
+                tensor.data.copy_(part.view(tensor.dtype).view(tensor.shape))
+
+    def group_for(self, tensor: Tensor) -> dist.ProcessGroup | None:
+        return self.host_group if tensor.is_cpu else self.group
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Bytes, because Gloo and NCCL each lack some element types."""
+    return tensor.detach().view(-1).view(torch.uint8)
+
+
+def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    batch: list[Tensor] = []
+    size = 0
+    # Wide types first, so that each tensor is aligned within its message.
+    for tensor in sorted(tensors, key=lambda t: (t.device.type, -t.element_size())):
+        if batch and (size + tensor.nbytes > _BROADCAST_BYTES or tensor.device != batch[0].device):
+            yield batch
+            batch, size = [], 0
+        if tensor.numel():
+            batch.append(tensor)
+            size += tensor.nbytes
+    if batch:
+        yield batch
+
+
+def _check_joinable(layouts: list[list[tuple[tuple[int, ...], torch.dtype]]]) -> None:
+    if len({len(layout) for layout in layouts}) > 1:
+        raise StokeError(
+            f"gather needs the same number of tensors on every rank, but got "
+            f"{[len(layout) for layout in layouts]}. Join each rank's list with torch.cat first."
+        )
+    for across_ranks in zip(*layouts, strict=True):
+        if len({(shape[1:], dtype) for shape, dtype in across_ranks if shape[0]}) > 1:
+            raise StokeError(
+                f"gather joins on dimension 0, but the ranks' tensors differ otherwise: "
+                f"{list(across_ranks)}. Pad them to one width and give them one dtype."
+            )

@@ -1,0 +1,80 @@
+"""Walking the tensors of a batch or a model's output, whatever holds them."""
+
+import copy
+import dataclasses
+from collections import UserDict, UserList
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+_ATOMS = (str, bytes, int, float, type(None))
+
+
+def map_tensors(
+    fn: Callable[[Tensor], Any], nest: Any, other: Callable[[Any], Any] | None = None
+) -> Any:
+    """A copy of `nest`, of the same types, with `fn` applied to each tensor.
+
+    `other` is applied to objects that are neither tensors, containers nor plain values.
+    """
+
+    def walk(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return fn(item)
+        if isinstance(item, _ATOMS):
+            return item
+        if isinstance(item, tuple) and hasattr(item, "_make"):
+            # Not the constructor: PackedSequence checks its arguments there.
+            return item._make(map(walk, item))
+        if isinstance(item, (list, tuple, UserList)):
+            return type(item)([walk(value) for value in item])
+        if isinstance(item, Mapping):
+            return _with_items(item, {key: walk(value) for key, value in item.items()})
+        if fields := _fields(item):
+            clone = copy.copy(item)
+            for name in fields:
+                object.__setattr__(clone, name, walk(getattr(item, name)))
+            return clone
+        return item if other is None else other(item)
+
+    return walk(nest)
+
+
+def tensors_in(nest: Any) -> Iterator[Tensor]:
+    """The tensors of `nest`, in the order in which `map_tensors` meets them."""
+    if isinstance(nest, Tensor):
+        yield nest
+    elif isinstance(nest, (list, tuple, UserList)):
+        for value in nest:
+            yield from tensors_in(value)
+    elif isinstance(nest, Mapping):
+        yield from tensors_in(list(nest.values()))
+    elif not isinstance(nest, _ATOMS):
+        for name in _fields(nest):
+            yield from tensors_in(getattr(nest, name))
+
+
+def _with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    if type(mapping) is dict:
+        return items
+    if not isinstance(mapping, (dict, UserDict)):
+        return type(mapping)(items)  # type: ignore[call-arg]
+    # A copy keeps what the constructor would lose: a default factory, a tokenizer's encodings.
+    clone: MutableMapping[Any, Any] = copy.copy(mapping)
+    for key, value in items.items():
+        clone[key] = value
+    return clone
+
+
+def _fields(item: Any) -> list[str]:
+    kind = type(item)
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]
+    elif attrs.has(kind):
+        names = [field.name for field in attrs.fields(kind)]
+    else:
+        names = list(vars(item)) if isinstance(item, SimpleNamespace) else []
+    return [name for name in names if hasattr(item, name)]

@@ -1,0 +1,1 @@
+"""The arithmetic of an update, written once for all backends."""
