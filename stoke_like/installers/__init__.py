@@ -1,0 +1,1 @@
+"""Installers for backends that a plain ``pip install`` cannot provide."""
