@@ -1,0 +1,15 @@
+"""Loading data so that every sample counts once, at any world size."""
+
+from stoke_like.data.bucketed import BucketedDistributedSampler
+from stoke_like.data.current import Batch, batch_of, current_batch
+from stoke_like.data.loader import StokeDataLoader
+from stoke_like.data.placement import Placement
+
+__all__ = [
+    "Batch",
+    "BucketedDistributedSampler",
+    "Placement",
+    "StokeDataLoader",
+    "batch_of",
+    "current_batch",
+]

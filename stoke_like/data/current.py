@@ -1,0 +1,93 @@
+"""The batch in hand.
+
+The record belongs to the process and not to a Stoke: a filler must count for nothing in every
+model that it reaches, whichever Stoke made the loader.
+"""
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+
+from stoke_like.data.progress import Progress
+from stoke_like.runtime.nests import tensors_in
+
+
+class Batch:
+    """What a loader knows about a batch that it has yielded."""
+
+    __slots__ = ("_progress", "filler", "samples")
+
+    def __init__(self, samples: int, progress: Progress) -> None:
+        self.samples = samples
+        self.filler = samples == 0
+        self._progress = progress
+
+    def claim(self) -> None:
+        """Mark this batch's pass as trained on, so that it counts as an epoch if abandoned."""
+        self._progress.claimed = True
+
+    def __repr__(self) -> str:
+        return f"Batch(samples={self.samples})"
+
+
+class _Origin(weakref.ref[Tensor]):
+    """Kept beside the tensor, because an attribute on it would be saved and copied with it."""
+
+    __slots__ = ("batch", "key")
+    batch: Batch
+    key: int
+
+
+_in_hand: dict[Progress, Batch] = {}
+_origins: dict[int, _Origin] = {}
+
+
+def current_batch() -> Batch | None:
+    """The batch most recently yielded by a pass that is still under way."""
+    return next(reversed(_in_hand.values()), None)
+
+
+def batch_of(inputs: Any) -> Batch | None:
+    """The batch that holds one of the tensors in `inputs`, or of which one is a view."""
+    if isinstance(inputs, Tensor):
+        origin = _origins.get(id(inputs)) or _origins.get(id(inputs._base))
+        return origin.batch if origin else None
+    kind = type(inputs)
+    if kind is dict:
+        inputs = inputs.values()
+    elif kind is not tuple and kind is not list:
+        inputs = tensors_in(inputs)
+    for item in inputs:
+        if batch := batch_of(item):
+            return batch
+    return None
+
+
+def hand_out(data: Any, samples: int, progress: Progress) -> None:
+    """Record `data` as the batch in hand of the pass that `progress` follows."""
+    batch = Batch(samples, progress)
+    _in_hand.pop(progress, None)
+    _in_hand[progress] = batch
+    _remember(data, batch)
+
+
+def put_down(progress: Progress) -> None:
+    _in_hand.pop(progress, None)
+
+
+def _remember(data: Any, batch: Batch) -> None:
+    kind = type(data)
+    parts = data if kind is list or kind is tuple else data.values() if kind is dict else None
+    for item in tensors_in(data) if parts is None else parts:
+        if isinstance(item, Tensor):
+            origin = _Origin(item, _forget)
+            origin.key, origin.batch = id(item), batch
+            _origins[origin.key] = origin
+        elif not isinstance(item, (str, int, float)):
+            _remember(item, batch)
+
+
+# The default keeps the table within reach while the interpreter shuts down.
+def _forget(origin: _Origin, origins: dict[int, _Origin] = _origins) -> None:
+    origins.pop(origin.key, None)

@@ -1,0 +1,203 @@
+"""The loader that `Stoke.DataLoader` returns."""
+
+import multiprocessing
+import operator
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from stoke_like.data.current import hand_out, put_down
+from stoke_like.data.indexed import IndexedSource
+from stoke_like.data.placement import Placement, to_device
+from stoke_like.data.progress import Cursor, Mark
+from stoke_like.data.samplers import EpochListeners, UserSampler
+from stoke_like.data.streams import StreamSource
+from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.runtime.communicator import Communicator
+
+T_co = TypeVar("T_co", covariant=True)
+
+# `state_dict(back=...)` reaches this many batches, or a window if that is longer.
+_MEMORY = 64
+
+
+class StokeDataLoader(DataLoader[T_co]):
+    """A DataLoader that shards, places its batches, and knows where it is.
+
+    All ranks make it together. `shard` says whether the ranks share one order or stream, where
+    the loader should not find out by itself. `gpu` matters only without a `placement`. `fp16` is
+    accepted and unused: batches keep their dtypes, and the model's forward does the casting.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[T_co],
+        gpu: bool = False,
+        fp16: Any = None,
+        *,
+        placement: Placement | None = None,
+        shard: bool | None = None,
+        **torch_kwargs: Any,
+    ) -> None:
+        if shard is not None and not isinstance(shard, bool):
+            raise ValueError(f"shard must be True, False or None, not {shard!r}.")
+        placement = placement or _alone(gpu)
+        super().__init__(dataset, **_for_torch(torch_kwargs, placement))
+        if self.generator is not None:
+            seed = placement.communicator.broadcast(self.generator.initial_seed())
+            placement = attrs.evolve(placement, seed=seed)
+        self._seed = int(placement.seed)
+        self._device = placement.communicator.device
+        self._cursor = Cursor(Mark(0), max(_MEMORY, placement.grad_accum))
+        self._source: IndexedSource | StreamSource
+        if isinstance(dataset, IterableDataset):
+            self._source = StreamSource(self, placement, shard)
+            self._listeners = EpochListeners([dataset])
+        else:
+            sampler = _users_sampler(torch_kwargs)
+            shuffle = bool(torch_kwargs.get("shuffle"))
+            self._source = IndexedSource(self, placement, sampler, shuffle, shard)
+            self._listeners = EpochListeners(sampler.layers if sampler else [])
+
+    def __len__(self) -> int:
+        """The batches of a whole epoch, fillers included."""
+        return len(self._source)
+
+    def __iter__(self) -> "_Pass":  # type: ignore[override]
+        chosen = self._listeners.set_by_user()
+        if chosen is not None:
+            self._cursor = self._cursor.moved_to(chosen)
+        return _Pass(self)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way or about to start."""
+        return self._cursor.latest.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the next pass. A position loaded for that same epoch is kept."""
+        if operator.index(epoch) < 0:
+            raise ValueError(f"epoch must be 0 or more, not {epoch}.")
+        self._listeners.set_by_user()
+        self._cursor = self._cursor.moved_to(int(epoch))
+
+    def state_dict(self, back: int = 0) -> dict[str, Any]:
+        """Where the loader is, as plain JSON values, the same on all ranks. Sends nothing.
+
+        The batch in hand counts as consumed. `back` gives the state of that many batches ago.
+        """
+        mark = self._cursor.mark(back)
+        return {
+            "seed": self._seed,
+            "epoch": mark.epoch,
+            "position": list(mark.position),
+            "layout": dict(mark.layout or {}) if mark.position else {},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> list[str]:
+        """Make the next pass go on from `state`. Returns what could not carry over, in words."""
+        if missing := [key for key in ("seed", "epoch", "position", "layout") if key not in state]:
+            raise ValueError(f"This is not a loader's state: it lacks {', '.join(missing)}.")
+        mark = Mark(int(state["epoch"]), tuple(state["position"]), dict(state["layout"]))
+        obstacle = mark.obstacle(self._source.layout(mark.layout))
+        self._seed = int(state["seed"])
+        self._cursor = Cursor(Mark(mark.epoch) if obstacle else mark, self._cursor.memory)
+        self._listeners.set_by_user()
+        return [obstacle] if obstacle else []
+
+
+class _Pass:
+    """One iteration over a loader. Dropping it, as `break` does, ends the pass."""
+
+    def __init__(self, loader: StokeDataLoader[Any]) -> None:
+        self._loader = loader
+        self._cursor = loader._cursor
+        self._progress = self._cursor.open()
+        self._batches = loader._source.batches(loader, loader._seed, self._progress)
+        self._device = None if loader._device.type == "cpu" else loader._device
+        self._failed = False
+        loader._listeners.tell(self._progress.epoch)
+
+    def __iter__(self) -> "_Pass":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        progress = self._progress
+        try:
+            data, samples, position = next(self._batches)
+        except StopIteration:
+            self._finish()
+            raise
+        except BaseException:
+            self._failed = True
+            raise
+        if self._device is not None:
+            data = to_device(data, self._device)
+        progress.positions.append(position)
+        self._cursor.latest = progress
+        hand_out(data, samples, progress)
+        return data
+
+    def _finish(self) -> None:
+        if self._failed:
+            raise StokeError(
+                "This pass over the loader ended with an error and cannot go on. Handle bad "
+                "samples in the dataset or in collate_fn."
+            ) from None
+        progress, split = self._progress, self._loader._source.split
+        if not progress.live:
+            return
+        put_down(progress)
+        self._cursor.close(progress, exhausted=True)
+        if split.drop_last and not progress.positions[-1]:
+            warnings.warn(
+                f"drop_last=True leaves nothing: the data does not fill one window of "
+                f"{split.window} samples. Pass drop_last=False, or use a smaller batch.",
+                StokeWarning,
+                stacklevel=3,
+            )
+
+    def __del__(self) -> None:
+        if self._progress.live:
+            put_down(self._progress)
+            self._cursor.close(self._progress, exhausted=False)
+
+
+def _alone(gpu: bool) -> Placement:
+    device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
+    return Placement(Communicator.alone(device), 1, 1, torch.initial_seed())
+
+
+def _users_sampler(arguments: Mapping[str, Any]) -> UserSampler | None:
+    for name in ("batch_sampler", "sampler"):
+        if arguments.get(name) is not None:
+            return UserSampler(arguments[name], batched=name == "batch_sampler")
+    return None
+
+
+def _for_torch(given: Mapping[str, Any], placement: Placement) -> dict[str, Any]:
+    """The arguments without those that torch refuses where they would have no effect."""
+    arguments = {"batch_size": placement.batch_size, **given}
+    if not arguments.get("in_order", True):
+        raise ValueError(
+            "in_order=False would make the order depend on the workers' timing, so that neither "
+            "the ranks nor a resumed run could agree on it. Leave it out."
+        )
+    if arguments.get("batch_sampler") is not None:
+        del arguments["batch_size"]
+    if not arguments.get("num_workers"):
+        arguments.pop("prefetch_factor", None)
+    elif (
+        placement.fork_server
+        and arguments.get("multiprocessing_context") is None
+        and "forkserver" in multiprocessing.get_all_start_methods()
+    ):
+        arguments["multiprocessing_context"] = "forkserver"
+    return arguments

@@ -1,0 +1,73 @@
+"""Cutting an epoch's order into micro-steps and ranks' shares. Nothing here communicates."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+
+from stoke_like.data.seeding import mix
+
+
+def epoch_order(length: int, shuffle: bool, seed: int, epoch: int) -> Iterable[int]:
+    if not shuffle:
+        return range(length)
+    generator = torch.Generator().manual_seed(mix(seed, epoch))
+    order: Iterable[int] = torch.randperm(length, generator=generator, device="cpu").numpy()
+    return order
+
+
+def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    # A generator, since islice would restart an iterator whose __iter__ resets it.
+    rest = (item for item in items)
+    while chunk := list(islice(rest, size)):
+        yield chunk
+
+
+@attrs.frozen
+class Split:
+    """Each micro-step takes `size` items for each of `ranks` ranks."""
+
+    size: int
+    ranks: int = 1
+    grad_accum: int = 1
+    drop_last: bool = False
+
+    @property
+    def step(self) -> int:
+        return self.size * self.ranks
+
+    @property
+    def window(self) -> int:
+        return self.step * self.grad_accum
+
+    def count(self, length: int) -> int:
+        """The number of micro-steps in a whole epoch."""
+        if self.drop_last:
+            return length // self.window * self.grad_accum
+        return -(-length // self.step)
+
+    def steps(self, order: Iterable[Any], start: int = 0) -> Iterator[Sequence[Any]]:
+        """The items of each micro-step, from item `start` on. `order` may be endless."""
+        step, window = self.step, self.window
+        groups: Iterator[Any]
+        if isinstance(order, (range, np.ndarray)):
+            kept = order[: len(order) // window * window] if self.drop_last else order
+            groups = (kept[at : at + step] for at in range(start, len(kept), step))
+        else:
+            if self.drop_last:
+                order = chain.from_iterable(w for w in chunks(order, window) if len(w) == window)
+            groups = chunks(islice(order, start, None), step)
+        # Only a start saved under another step size can leave a short step inside whole windows.
+        return (group for group in groups if len(group) == step) if self.drop_last else groups
+
+    def share(self, group: Sequence[Any], rank: int) -> tuple[list[Any], bool]:
+        """The rank's items of a micro-step, and whether they are real and not a filler."""
+        mine: Any = group[rank * self.size : (rank + 1) * self.size]
+        real = len(mine) > 0
+        if not real:
+            mine = [group[i % len(group)] for i in range(self.size)]
+            mine = np.array(mine) if isinstance(group, np.ndarray) else mine
+        return mine.tolist() if isinstance(mine, np.ndarray) else list(mine), real

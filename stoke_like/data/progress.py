@@ -1,0 +1,118 @@
+"""Which epoch a loader is in, and how far into it."""
+
+import warnings
+from collections import deque
+from typing import Any, NamedTuple
+
+from stoke_like.errors import StokeWarning
+
+# Counts of what has been consumed, the same on all ranks. Empty at the start of an epoch.
+Position = tuple[int, ...]
+# Everything that a position's meaning depends on.
+Layout = dict[str, Any]
+
+
+class Mark(NamedTuple):
+    """A place from which a loader can go on."""
+
+    epoch: int
+    position: Position = ()
+    layout: Layout | None = None
+
+    def obstacle(self, layout: Layout) -> str | None:
+        """Why the position means nothing under `layout`, if so."""
+        if not self.position or self.layout is None or self.layout == layout:
+            return None
+        changes = ", ".join(
+            f"{key} was {self.layout.get(key)} and is {layout.get(key)}"
+            for key in sorted({*self.layout, *layout})
+            if self.layout.get(key) != layout.get(key)
+        )
+        return (
+            f"The loader's position in epoch {self.epoch} cannot carry over ({changes}), so that "
+            f"epoch starts again and repeats samples. Resume with the set-up that saved it, or "
+            f"from a checkpoint taken between epochs."
+        )
+
+
+class Progress:
+    """One pass over a loader."""
+
+    def __init__(self, start: Mark, memory: int, outer: "Progress | None" = None) -> None:
+        self.start = start
+        self.epoch = start.epoch
+        self.layout = start.layout
+        # The position before each recent batch, and then the position now.
+        self.positions = deque([start.position], maxlen=memory + 1)
+        self.outer = outer
+        self.claimed = False
+        self.live = False
+
+    def begin(self, layout: Layout) -> Position:
+        """Where the source starts, now that it knows how its data is laid out."""
+        if obstacle := self.start.obstacle(layout):
+            warnings.warn(obstacle, StokeWarning, stacklevel=2)
+            self.start = Mark(self.epoch)
+            self.positions[0] = ()
+        self.layout = layout
+        return self.start.position
+
+    def marks(self) -> list[Mark]:
+        if not (self.live or self.claimed):
+            return [self.start]
+        return [Mark(self.epoch, position, self.layout) for position in self.positions]
+
+
+class Cursor:
+    """Decides where each pass starts. A pass that was only looked at leaves no trace."""
+
+    def __init__(self, start: Mark, memory: int) -> None:
+        self.memory = memory
+        self.latest = Progress(start, memory)
+        self._earlier: deque[Mark] = deque(maxlen=memory)
+        self._trained = False
+
+    def open(self) -> Progress:
+        last = self.latest
+        start = last.start
+        if last.claimed:
+            start = Mark(last.epoch + 1)
+            self._retire(last)
+        self.latest = Progress(start, self.memory, outer=last if last.live else None)
+        self.latest.live = True
+        return self.latest
+
+    def close(self, progress: Progress, exhausted: bool) -> None:
+        outer, progress.outer = progress.outer, None
+        if progress is self.latest and outer and outer.live and not progress.claimed:
+            # An evaluation on the training loader, from inside the training loop.
+            self.latest = outer
+        elif exhausted:
+            if progress.claimed or not self._trained:
+                self._retire(progress)
+            self.latest = Progress(Mark(progress.epoch + 1), self.memory)
+        progress.live = False
+
+    def moved_to(self, epoch: int) -> "Cursor":
+        """A loop that names the epoch it is about to run must not lose a loaded position."""
+        if epoch == self.latest.epoch and not self.latest.claimed:
+            return self
+        cursor = Cursor(Mark(epoch), self.memory)
+        cursor._trained = self._trained
+        cursor._earlier.extend(m for m in self._marks()[:-1] if m.epoch < epoch)
+        return cursor
+
+    def mark(self, back: int) -> Mark:
+        marks = self._marks()
+        if not 0 <= back < len(marks):
+            raise ValueError(f"This loader can go back 0 to {len(marks) - 1} batches, not {back}.")
+        return marks[-1 - back]
+
+    def _marks(self) -> list[Mark]:
+        return [m for m in self._earlier if m.epoch < self.latest.epoch] + self.latest.marks()
+
+    def _retire(self, progress: Progress) -> None:
+        while self._earlier and self._earlier[-1].epoch >= progress.epoch:
+            self._earlier.pop()
+        self._earlier.extend(progress.marks()[:-1])
+        self._trained |= progress.claimed
