@@ -1,0 +1,98 @@
+"""Initializers that act on the whole tensor, even where it is spread over ranks.
+
+Initializing shard by shard goes wrong without a sign: orthogonal shards do not make an orthogonal
+matrix, each shard of an identity starts its own diagonal, and replicas drawn from different seeds
+differ. On a DTensor these functions are collectives, which all ranks of its mesh must call. On a
+plain tensor they involve no communication.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from stoke_like.errors import StokeError
+
+__all__ = ["apply_", "diagonal_", "max_fan_normal_", "orthogonal_"]
+
+_T = TypeVar("_T", bound=Tensor)
+
+# The attribute that each library leaves on a parameter whose storage it has replaced by a shard.
+_OPAQUE_SHARDS = {"ds_numel": "DeepSpeed ZeRO-3", "_orig_size": "Fairscale's FSDP"}
+
+
+def apply_(tensor: _T, initializer: Callable[..., object], /, *args: Any, **kwargs: Any) -> _T:
+    """Run an in-place initializer, such as `torch.nn.init.xavier_uniform_`, on the whole tensor.
+
+    A DTensor ends with the values that the first rank of its mesh would get for a plain tensor.
+    Each rank holds one whole copy meanwhile.
+    """
+    for attribute, library in _OPAQUE_SHARDS.items():
+        if hasattr(tensor, attribute):
+            raise StokeError(
+                f"This parameter is sharded by {library}, so an initializer would see only a flat "
+                "piece of it. Initialize it before passing the model to Stoke, or, for a model "
+                "built on the meta device, in its module's reset_parameters()."
+            )
+    with torch.no_grad():
+        if not isinstance(tensor, DTensor):
+            initializer(tensor, *args, **kwargs)
+        elif not tensor.is_meta and tensor.device_mesh.get_coordinate() is not None:
+            # Gathered, because an initializer may keep or scale the present values.
+            whole = tensor.full_tensor().detach().clone(memory_format=torch.contiguous_format)
+            # On every rank, so that a bad argument raises everywhere and leaves no rank waiting.
+            initializer(whole, *args, **kwargs)
+            spread = distribute_tensor(whole, tensor.device_mesh, tensor.placements)
+            tensor.to_local().copy_(spread.to_local())
+    return tensor
+
+
+def diagonal_(tensor: _T, gain: float = 1.0) -> _T:
+    """The identity times `gain`; for a convolution's weight, the kernel that copies its input."""
+    return apply_(tensor, _diagonal, gain)
+
+
+def orthogonal_(tensor: _T, gain: float = 1.0) -> _T:
+    """Orthonormal rows or columns, times `gain`. Dimensions after the first count as one."""
+    return apply_(tensor, _orthogonal, gain)
+
+
+def max_fan_normal_(tensor: _T, gain: float = 1.0) -> _T:
+    """Normal values with a standard deviation of `gain / sqrt(max(fan_in, fan_out))`."""
+    return apply_(tensor, _max_fan_normal, gain)
+
+
+def _diagonal(whole: Tensor, gain: float) -> None:
+    _require_matrix(whole, "diagonal_")
+    if whole.ndim == 2:
+        nn.init.eye_(whole)
+    else:
+        nn.init.dirac_(whole)
+    whole.mul_(gain)
+
+
+def _orthogonal(whole: Tensor, gain: float) -> None:
+    _require_matrix(whole, "orthogonal_")
+    # torch's own needs contiguous memory, and its QR has no half-precision kernel.
+    work = whole.new_empty(whole.shape, dtype=torch.promote_types(whole.dtype, torch.float32))
+    whole.copy_(nn.init.orthogonal_(work, gain))
+
+
+def _max_fan_normal(whole: Tensor, gain: float) -> None:
+    _require_matrix(whole, "max_fan_normal_")
+    if whole.numel():
+        fan = max(whole.shape[:2]) * math.prod(whole.shape[2:])
+        whole.normal_(0.0, gain / math.sqrt(fan))
+
+
+def _require_matrix(whole: Tensor, name: str) -> None:
+    if whole.ndim < 2:
+        raise ValueError(
+            f"{name} needs 2 or more dimensions, but the shape is {tuple(whole.shape)}. "
+            "For a bias, use apply_(tensor, torch.nn.init.zeros_)."
+        )
