@@ -1,0 +1,80 @@
+"""The backends and precisions by name, with what the rules need to know about each."""
+
+import attrs
+import torch
+
+
+@attrs.frozen
+class BackendInfo:
+    """One value of `backend`."""
+
+    name: str
+    #: What Stoke's `distributed` reads for it.
+    distributed: str | None
+    #: What it shards, as ZeRO counts: 1 optimizer state, 2 also gradients, 3 also parameters.
+    stage: int = 0
+    #: The package to import, and the command that installs it. None where torch is enough.
+    library: str | None = None
+    install_hint: str | None = None
+    #: Stoke's Fairscale flags that are true for it.
+    flags: tuple[str, ...] = ()
+    #: False where Stoke's `distributed` cannot stand for it.
+    in_stoke: bool = True
+    takes_apex: bool = False
+    compiles: bool = True
+
+
+@attrs.frozen
+class PrecisionInfo:
+    """One value of `precision`."""
+
+    name: str
+    #: The type that the forward pass computes in.
+    dtype: torch.dtype
+    #: Stoke's spelling, as `fp16`.
+    fp16: str | None = None
+    scales_loss: bool = False
+    apex: bool = False
+    #: The library whose backends alone can run it.
+    library: str | None = None
+
+    def runs_on(self, backend: BackendInfo) -> bool:
+        """Whether the two can be combined."""
+        return (backend.takes_apex or not self.apex) and self.library in (None, backend.library)
+
+
+_FAIRSCALE = ("fairscale", 'pip install "stoke_like[fairscale]"')
+_DEEPSPEED = ("deepspeed", 'pip install "stoke_like[deepspeed]"')
+_HOROVOD = ("horovod", "stoke-like install-horovod")
+_OSS, _SDDP, _FSDP = FAIRSCALE_FLAGS = ("fairscale_oss", "fairscale_sddp", "fairscale_fsdp")
+
+BACKENDS: dict[str, BackendInfo] = {
+    info.name: info
+    for info in (
+        BackendInfo("single", None, takes_apex=True),
+        BackendInfo("ddp", "ddp", takes_apex=True),
+        BackendInfo("fsdp2", "ddp", 3, in_stoke=False),
+        BackendInfo("fairscale-oss", "ddp", 1, *_FAIRSCALE, flags=(_OSS,)),
+        BackendInfo("fairscale-sddp", "ddp", 2, *_FAIRSCALE, flags=(_OSS, _SDDP)),
+        BackendInfo("fairscale-fsdp", "ddp", 3, *_FAIRSCALE, flags=(_FSDP,), compiles=False),
+        BackendInfo("deepspeed-zero0", "deepspeed", 0, *_DEEPSPEED, compiles=False),
+        BackendInfo("deepspeed-zero1", "deepspeed", 1, *_DEEPSPEED, compiles=False),
+        BackendInfo("deepspeed-zero2", "deepspeed", 2, *_DEEPSPEED, compiles=False),
+        BackendInfo("deepspeed-zero3", "deepspeed", 3, *_DEEPSPEED, compiles=False),
+        BackendInfo("horovod", "horovod", 0, *_HOROVOD, takes_apex=True),
+    )
+}
+
+PRECISIONS: dict[str, PrecisionInfo] = {
+    info.name: info
+    for info in (
+        PrecisionInfo("fp32", torch.float32),
+        PrecisionInfo("bf16", torch.bfloat16),
+        PrecisionInfo("fp16", torch.float16, "amp", scales_loss=True),
+        PrecisionInfo("apex_O1", torch.float16, "apex_O1", scales_loss=True, apex=True),
+        PrecisionInfo("apex_O2", torch.float16, "apex_O2", scales_loss=True, apex=True),
+        PrecisionInfo(
+            "deepspeed_fp16", torch.float16, "deepspeed", scales_loss=True, library="deepspeed"
+        ),
+    )
+}
