@@ -94,7 +94,8 @@ class BucketedDistributedSampler(Sampler[int]):
         mixed = np.concatenate(left_over)[: self._mixed_slices * self.slice_size]
         shares.append(mixed[self.rank :: self.num_replicas])
         batches = np.concatenate(shares).reshape(-1, self.batch_size)
-        return iter(self._shuffled(batches, self._generator()).ravel().tolist())
+        order: list[int] = self._shuffled(batches, self._generator()).ravel().tolist()
+        return iter(order)
 
     def _generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(self.seed + self.epoch)

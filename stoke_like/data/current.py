@@ -56,6 +56,8 @@ def batch_of(inputs: Any) -> Batch | None:
     kind = type(inputs)
     if kind is dict:
         inputs = inputs.values()
+    elif inputs is None or kind is bool or kind is int:
+        return None
     elif kind is not tuple and kind is not list:
         inputs = tensors_in(inputs)
     for item in inputs:

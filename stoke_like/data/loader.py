@@ -141,7 +141,7 @@ class _Pass:
         if self._device is not None:
             data = to_device(data, self._device)
         progress.positions.append(position)
-        self._cursor.latest = progress
+        self._cursor.newest = progress
         hand_out(data, samples, progress)
         return data
 

@@ -20,8 +20,8 @@ def epoch_order(length: int, shuffle: bool, seed: int, epoch: int) -> Iterable[i
 
 
 def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    # A generator, since islice would restart an iterator whose __iter__ resets it.
-    rest = (item for item in items)
+    # Chained, since islice would restart an iterator whose __iter__ resets it.
+    rest = chain(items)
     while chunk := list(islice(rest, size)):
         yield chunk
 

@@ -68,9 +68,17 @@ class Cursor:
 
     def __init__(self, start: Mark, memory: int) -> None:
         self.memory = memory
-        self.latest = Progress(start, memory)
+        self.newest = Progress(start, memory)
         self._earlier: deque[Mark] = deque(maxlen=memory)
         self._trained = False
+
+    @property
+    def latest(self) -> Progress:
+        """The pass that counts: not an evaluation that has ended inside a training pass."""
+        newest, outer = self.newest, self.newest.outer
+        if outer and outer.live and outer.claimed and not (newest.live or newest.claimed):
+            return outer
+        return newest
 
     def open(self) -> Progress:
         last = self.latest
@@ -78,19 +86,20 @@ class Cursor:
         if last.claimed:
             start = Mark(last.epoch + 1)
             self._retire(last)
-        self.latest = Progress(start, self.memory, outer=last if last.live else None)
-        self.latest.live = True
-        return self.latest
+        self.newest = Progress(start, self.memory, outer=last if last.live else last.outer)
+        self.newest.live = True
+        return self.newest
 
     def close(self, progress: Progress, exhausted: bool) -> None:
+        counts = progress is self.latest
         outer, progress.outer = progress.outer, None
-        if progress is self.latest and outer and outer.live and not progress.claimed:
-            # An evaluation on the training loader, from inside the training loop.
-            self.latest = outer
-        elif exhausted:
-            if progress.claimed or not self._trained:
+        outer = outer if outer and outer.live and not progress.claimed else None
+        if exhausted:
+            if progress.claimed or not (self._trained or outer):
                 self._retire(progress)
-            self.latest = Progress(Mark(progress.epoch + 1), self.memory)
+            self.newest = Progress(Mark(progress.epoch + 1), self.memory, outer)
+        elif counts:
+            self.newest = outer or progress
         progress.live = False
 
     def moved_to(self, epoch: int) -> "Cursor":
@@ -99,7 +108,7 @@ class Cursor:
             return self
         cursor = Cursor(Mark(epoch), self.memory)
         cursor._trained = self._trained
-        cursor._earlier.extend(m for m in self._marks()[:-1] if m.epoch < epoch)
+        cursor._earlier.extend(self._marks()[:-1])
         return cursor
 
     def mark(self, back: int) -> Mark:

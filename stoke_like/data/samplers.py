@@ -117,16 +117,14 @@ class UserSampler:
             for generator, first in self._generators.items()
         }
         random = PrivateRandom(mix(seed, epoch, salt, "sampler"), own)
-        with random:
-            # Copied, since some batch samplers refill one list.
-            items = (list(item) if self.batched else item for item in sampler)
-        runs = chunks(items, 16 if self.batched else 1024)
-        while True:
+        # Batches are copied, since some batch samplers refill one list.
+        runs = chunks(map(list, chain(sampler)), 64) if self.batched else chunks(sampler, 1024)
+
+        def next_run() -> list[Any]:
             with random:
-                run = next(runs, None)
-            if not run:
-                return
-            yield from run
+                return next(runs, [])
+
+        return chain.from_iterable(iter(next_run, []))
 
 
 class _Resumed:

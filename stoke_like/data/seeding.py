@@ -42,7 +42,11 @@ class PrivateRandom:
 
     def _capture(self) -> tuple[Any, Any, list[torch.Tensor]]:
         states = [generator.get_state() for generator in self._generators]
-        return random.getstate(), np.random.get_state(legacy=False), states
+        numpy: Any = np.random.get_state(legacy=False)
+        if numpy["bit_generator"] == "MT19937":
+            # NumPy takes a list back many times faster than its own array.
+            numpy["state"]["key"] = numpy["state"]["key"].tolist()
+        return random.getstate(), numpy, states
 
     def _swap(self) -> None:
         (python, numpy, states), self._held = self._held, self._capture()

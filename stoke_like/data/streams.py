@@ -46,14 +46,13 @@ class _Reader(IterableDataset[Any]):
         slots = _SKIP + max(1, loader.num_workers)
         self.orders = torch.zeros(slots, dtype=torch.int64, device="cpu")
         if self.in_worker:
-            self.orders.share_memory_()  # type: ignore[no-untyped-call]
+            self.orders.share_memory_()
 
     def __iter__(self) -> Iterator[Any]:
         seed, epoch = int(self.orders[_SEED]), int(self.orders[_EPOCH])
         worker = self._prepare(seed, epoch)
         random = PrivateRandom(seed + worker)
-        with random:
-            samples: Iterator[Any] = (sample for sample in self.dataset)
+        samples: Iterator[Any] = chain(self.dataset)  # Not started before `random` is in force.
         if not self.orders[_RANKS]:
             with random:
                 first = list(islice(samples, self.split.size))
