@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import difflib
 import importlib.machinery
 import importlib.util
 import math
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Iterable
 from pathlib import Path
+
+from stoke_like.configs.checks import ConfigError, one_of
+from stoke_like.status import BACKENDS, PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,15 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--backend",
-        type=_backend,
+        type=_name_among(BACKENDS),
         metavar="B",
-        help="such as ddp, fsdp2, deepspeed-zero2 or horovod (default: the script's choice)",
+        help=f"{', '.join(BACKENDS)} (default: the script's choice)",
     )
     parser.add_argument(
         "--precision",
-        type=_precision,
+        type=_name_among(PRECISIONS),
         metavar="P",
-        help="such as fp32, bf16 or fp16 (default: the script's choice)",
+        help=f"{', '.join(PRECISIONS)} (default: the script's choice)",
     )
     parser.add_argument("--gpu", action="store_true", help="train on CUDA, one device per process")
     parser.add_argument(
@@ -110,24 +112,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _backend(text: str) -> str:
-    from stoke_like.status import BACKENDS
+def _name_among(names: Iterable[str]) -> Callable[[str], str]:
+    check = one_of(names)
 
-    return _one_of(text, BACKENDS, "backend")
-
-
-def _precision(text: str) -> str:
-    from stoke_like.status import PRECISIONS
-
-    return _one_of(text, PRECISIONS, "precision")
-
-
-def _one_of(text: str, names: Collection[str], what: str) -> str:
-    if text in names:
+    def parse(text: str) -> str:
+        try:
+            check(text)
+        except ConfigError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
         return text
-    by_lower_case = {name.lower(): name for name in names}
-    close = difflib.get_close_matches(text.lower(), by_lower_case, n=1, cutoff=0.5)
-    hint = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
-    raise argparse.ArgumentTypeError(
-        f"unknown {what} {text!r}.{hint} The choices are {', '.join(names)}."
-    )
+
+    return parse
