@@ -1,5 +1,7 @@
 """The config of the Apex precisions."""
 
+# ruff: noqa: RUF009 (`setting` returns an attrs field, not a shared default)
+
 import attrs
 import torch
 

@@ -1,5 +1,7 @@
 """The DeepSpeed engine's config and its sections, apart from ZeRO's."""
 
+# ruff: noqa: RUF009 (`setting` returns an attrs field, not a shared default)
+
 from typing import Any
 
 import attrs

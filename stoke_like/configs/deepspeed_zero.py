@@ -1,5 +1,7 @@
 """DeepSpeed's ZeRO section. Fields are named after its JSON keys."""
 
+# ruff: noqa: RUF009 (`setting` returns an attrs field, not a shared default)
+
 from typing import Any
 
 import attrs

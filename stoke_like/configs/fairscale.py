@@ -1,5 +1,7 @@
 """Configs of the Fairscale backends. Fields are named after Fairscale's own arguments."""
 
+# ruff: noqa: RUF009 (`setting` returns an attrs field, not a shared default)
+
 import attrs
 import torch
 

@@ -54,11 +54,14 @@ class Plan:
 
     request: Request
     machine: Machine
+    _defaults: dict[type[Config], Config] = attrs.field(factory=dict, init=False, eq=False)
 
     def config(self, kind: type[_C]) -> _C:
         """The config of this class that was passed, or a default one."""
-        given = self.request.given_configs.get(kind)
-        return kind() if given is None else cast(_C, given)
+        config = self.request.given_configs.get(kind, self._defaults.get(kind))
+        if config is None:
+            config = self._defaults[kind] = kind()
+        return cast(_C, config)
 
     @property
     def zero(self) -> DeepspeedZeROConfig:
@@ -140,9 +143,7 @@ class Plan:
     @property
     def usable_precision(self) -> PrecisionInfo:
         """The precision for remedies to suggest. All that a backend can lack are forms of fp16."""
-        usable = self.precision.runs_on(self.usable_backend) and self.precision.runs_on(
-            self.backend
-        )
+        usable = all(map(self.precision.runs_on, (self.backend, self.usable_backend)))
         return self.precision if usable else PRECISIONS["fp16"]
 
     @property

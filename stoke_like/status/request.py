@@ -1,5 +1,7 @@
 """The constructor's arguments and the launcher's flags, each checked on its own."""
 
+# ruff: noqa: RUF009 (`_argument` returns an attrs field, not a shared default)
+
 from collections.abc import Mapping
 from typing import Any
 

@@ -35,6 +35,12 @@ def _against(choices: list[Choice], name: str) -> str:
     return " and ".join(choice.shown for choice in choices if name not in choice.agrees_with)
 
 
+def _local_processes(plan: Plan) -> int:
+    """As many as this host is known to run."""
+    ranks = plan.machine.ranks
+    return ranks.local_rank + 1 if "local_world_size" in ranks.assumed else ranks.local_world_size
+
+
 #: What a reason can say about the request.
 TERMS: dict[str, Callable[[Plan], Any]] = {
     "backend": lambda p: p.backend.name,
@@ -46,7 +52,7 @@ TERMS: dict[str, Callable[[Plan], Any]] = {
     "other_precision_choices": lambda p: _against(p.precision_choices, p.precision.name),
     "fairscale_flags": lambda p: " with ".join(p.fairscale_flags),
     "world_size": lambda p: p.world_size,
-    "local_world_size": lambda p: max(p.machine.ranks.local_world_size, p.device_index + 1),
+    "local_processes": _local_processes,
     "gpu_count": lambda p: p.machine.gpu_count,
     "device_index": lambda p: p.device_index,
     "batch_size": lambda p: p.request.batch_size_per_device,
@@ -66,13 +72,9 @@ def _on_gpu(plan: Plan) -> bool:
 
 
 def _too_few_gpus(plan: Plan) -> bool:
-    ranks = plan.machine.ranks
-    if plan.chosen_device_index is not None or "local_rank" in ranks.assumed:
+    if plan.chosen_device_index is not None or "local_rank" in plan.machine.ranks.assumed:
         return False
-    known = "local_world_size" not in ranks.assumed
-    return max(ranks.local_world_size if known else 0, ranks.local_rank + 1) > (
-        plan.machine.gpu_count
-    )
+    return _local_processes(plan) > plan.machine.gpu_count
 
 
 def _starts_group(plan: Plan) -> bool:
@@ -175,7 +177,7 @@ RULES: tuple[Rule, ...] = (
     Rule(
         "apex-with-sharding",
         lambda p: p.precision.apex and not p.precision.runs_on(p.backend),
-        "{precision} cannot run on {backend}: Apex keeps whole master weights of its own, so it "
+        "{precision} cannot run on {backend}: Apex works on whole weights and gradients, so it "
         "runs only on single, ddp and horovod.",
         CHOOSE_PRECISION,
     ),
@@ -189,8 +191,8 @@ RULES: tuple[Rule, ...] = (
     Rule(
         "compile-unsupported",
         lambda p: p.request.compile is not None and not p.backend.compiles,
-        "compile cannot be used with {backend}, which swaps the parameters' storage behind "
-        "torch.compile's back.",
+        "compile is not supported with {backend}, which takes over the parameters' storage "
+        "and hooks.",
         fixed('Pass compile=False, or shard with backend="fsdp2".', {"compile": False}),
     ),
     # The machine and the launcher.
@@ -237,7 +239,7 @@ RULES: tuple[Rule, ...] = (
     Rule(
         "more-ranks-than-gpus",
         lambda p: _on_gpu(p) and _too_few_gpus(p),
-        "This host runs {local_world_size} processes but has {gpu_count} visible GPU(s).",
+        "This host runs {local_processes} processes but has {gpu_count} visible GPU(s).",
         remedies.FEWER_RANKS,
     ),
     Rule(
