@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 import operator
 import os
@@ -12,14 +11,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from stoke_like.configs import ParamNormalize
 
-class ParamNormalize(enum.Enum):
-    """The unit in which `Stoke.print_num_model_parameters` counts."""
-
-    THOUSAND = 1e3
-    MILLION = 1e6
-    BILLION = 1e9
-    TRILLION = 1e12
+__all__ = [
+    "ParamNormalize",
+    "count_parameters",
+    "format_count",
+    "format_duration",
+    "seed_everything",
+]
 
 
 def seed_everything(seed: int, *, deterministic: bool = False) -> None:

@@ -1,7 +1,8 @@
 """Collectives that behave alike in one process and on every backend."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stoke_like.errors import StokeError
+from stoke_like.runtime.lockstep import Lockstep
 from stoke_like.runtime.nests import map_tensors, tensors_in
 
 _OPS = {
@@ -18,6 +20,7 @@ _OPS = {
     "max": dist.ReduceOp.MAX,
 }
 _BROADCAST_BYTES = 2**26
+_ALONE = nullcontext()
 
 
 class Communicator:
@@ -32,7 +35,14 @@ class Communicator:
         device: torch.device,
         group: dist.ProcessGroup | None,
         host_group: dist.ProcessGroup | None,
+        *,
+        lockstep: Lockstep | None = None,
+        timeout: float = 600.0,
+        label: str = "",
     ) -> None:
+        self._lockstep = lockstep
+        self._label = label
+        self.timeout = timeout
         self.device = device
         self.group = group
         self.host_group = host_group
@@ -49,14 +59,31 @@ class Communicator:
         has_host = "cpu:" in dist.get_backend_config()
         return cls(device, world, world if has_host else dist.new_group(backend="gloo"))
 
+    def call(self, name: str, *, ends_update: bool = False) -> AbstractContextManager[None]:
+        """Open a call that every rank must make now. A rank that makes another gets an error."""
+        if self._lockstep is None:
+            return _ALONE
+        return self._lockstep.call(name + self._label, self.timeout, ends_update=ends_update)
+
+    def note(self, name: str, advice: str = "") -> None:
+        """Announce a collective that a library is about to make within the open call."""
+        if self._lockstep is not None:
+            self._lockstep.note(name + self._label, advice)
+
+    def new_group(self) -> dist.ProcessGroup:
+        """All ranks again, for messages that must not queue behind the others."""
+        group: dist.ProcessGroup = dist.new_group(timeout=transport_timeout(self.timeout))
+        return group
+
     def barrier(self) -> None:
-        self.sum_on_host(torch.zeros(1))
+        with self.call("barrier()"):
+            self.sum_on_host(torch.zeros(1))
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
         """Rank 0 runs the block, then the others do; if it fails there, they do not start."""
         if self.rank != 0:
-            if not self.broadcast(None):
+            if not self.broadcast(None, name="main_first()"):
                 raise StokeError("Rank 0 failed inside main_first(); its traceback has the cause.")
             yield
             return
@@ -65,7 +92,7 @@ class Communicator:
             yield
             finished = True
         finally:
-            self.broadcast(finished)
+            self.broadcast(finished, name="main_first()")
 
     def sum_on_host(self, message: Tensor) -> None:
         if self.world_size > 1:
@@ -114,10 +141,11 @@ class Communicator:
             wire = torch.promote_types(dtype, torch.float32)
         result = tensor.detach().to(wire, memory_format=torch.contiguous_format, copy=True)
         if self.world_size > 1:
-            dist.all_reduce(result, _OPS[op], group=self.group_for(result))
+            with self.call(f"all_reduce({op})"):
+                dist.all_reduce(result, _OPS[op], group=self.group_for(result))
         return (result / self.world_size if op == "mean" else result).to(dtype)
 
-    def broadcast(self, value: Any, src: int = 0) -> Any:
+    def broadcast(self, value: Any, src: int = 0, *, name: str = "broadcast()") -> Any:
         """Rank `src`'s object. Tensors that were on its accelerator arrive on this rank's."""
         if not 0 <= src < self.world_size:
             raise ValueError(f"src must be a rank from 0 to {self.world_size - 1}, not {src}.")
@@ -127,18 +155,20 @@ class Communicator:
         if self.rank == src:
             on_device = [not tensor.is_cpu for tensor in tensors_in(value)]
             box = [map_tensors(lambda tensor: tensor.detach().cpu(), value), on_device]
-        dist.broadcast_object_list(box, src, self.host_group, torch.device("cpu"))
+        with self.call(name):
+            dist.broadcast_object_list(box, src, self.host_group, torch.device("cpu"))
         if self.rank == src:
             return value
         moves = iter(box[1])
         return map_tensors(lambda t: t.to(self.device) if next(moves) else t, box[0])
 
-    def gather_objects(self, value: Any) -> list[Any]:
+    def gather_objects(self, value: Any, *, name: str = "an exchange of objects") -> list[Any]:
         """Every rank's object, in rank order, on every rank."""
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, group=self.host_group)
+        with self.call(name):
+            dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def gather(self, nest: Any, *, leave_out: bool = False) -> Any:
@@ -146,11 +176,12 @@ class Communicator:
         tensors = [torch.atleast_1d(tensor.detach()) for tensor in tensors_in(nest)]
         if leave_out:
             tensors = [tensor[:0] for tensor in tensors]
-        layouts = self.gather_objects([(tuple(t.shape), t.dtype) for t in tensors])
-        _check_joinable(layouts)
-        joined = iter(
-            [self._join(t, [layout[i] for layout in layouts]) for i, t in enumerate(tensors)]
-        )
+        with self.call("gather()"):
+            layouts = self.gather_objects([(tuple(t.shape), t.dtype) for t in tensors])
+            _check_joinable(layouts)
+            joined = iter(
+                [self._join(t, [layout[i] for layout in layouts]) for i, t in enumerate(tensors)]
+            )
         return map_tensors(lambda _: next(joined), nest)
 
     def _join(self, tensor: Tensor, layouts: list[tuple[tuple[int, ...], torch.dtype]]) -> Tensor:
@@ -160,11 +191,13 @@ class Communicator:
         padded = torch.zeros(shape, dtype=dtype, device=tensor.device)
         if len(tensor):
             padded[: len(tensor)] = tensor
-        if self.world_size == 1 or not padded.numel():
-            return padded.new_zeros(sum(rows), *shape[1:]) if not padded.numel() else padded
+        if not padded.numel():
+            return padded.new_zeros(sum(rows), *shape[1:])
+        if self.world_size == 1:
+            return padded
         parts = [torch.empty_like(padded) for _ in rows]
         dist.all_gather(
-            [_as_bytes(part) for part in parts], _as_bytes(padded), self.group_for(padded)
+            [as_bytes(part) for part in parts], as_bytes(padded), self.group_for(padded)
         )
         return torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
 
@@ -174,7 +207,7 @@ class Communicator:
         if self.world_size == 1:
             return
         for batch in _batches(tensors):
-            parts = [_as_bytes(tensor.contiguous()) for tensor in batch]
+            parts = [as_bytes(tensor.contiguous()) for tensor in batch]
             message = parts[0] if len(parts) == 1 else torch.cat(parts)
             dist.broadcast(message, 0, self.group_for(message))
             if self.rank == 0:
@@ -187,7 +220,12 @@ class Communicator:
         return self.host_group if tensor.is_cpu else self.group
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
+def transport_timeout(seconds: float) -> timedelta:
+    """A little after we give up, so that our message, which names the calls, comes first."""
+    return timedelta(seconds=seconds + 10)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
     """Bytes, because Gloo and NCCL each lack some element types."""
     return tensor.detach().view(-1).view(torch.uint8)
 

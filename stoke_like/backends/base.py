@@ -1,0 +1,142 @@
+"""What a backend has to say. The arithmetic of an update is not among it."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, ClassVar, Literal
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stoke_like.backends.shard import Shard
+from stoke_like.backends.watch import GradientWatch
+from stoke_like.errors import StokeError
+from stoke_like.model.forwards import compile_forward
+from stoke_like.model.layout import Layout
+from stoke_like.model.weights import InitialWeights
+from stoke_like.runtime import rendezvous
+from stoke_like.runtime.communicator import Communicator
+from stoke_like.runtime.precision import Precision
+from stoke_like.status import StokeStatus
+
+
+@attrs.frozen
+class Setup:
+    """What a backend starts from. Whatever it changes in the module goes on `undo`."""
+
+    module: nn.Module
+    layout: Layout
+    status: StokeStatus
+    communicator: Communicator
+    precision: Precision
+    weights: InitialWeights
+    undo: ExitStack
+
+
+class Backend(abc.ABC):
+    """The constructor wraps the module and fills `shards`, for every parameter by name."""
+
+    #: Whether a process group is needed, even in one process.
+    distributed: ClassVar[bool] = True
+    #: How the optimizer's work is divided among ranks.
+    divides: ClassVar[Literal["nothing", "tensors", "elements"]] = "nothing"
+    sparse_gradients: ClassVar[bool] = False
+    open_store = staticmethod(rendezvous.open_store)
+
+    def __init__(self, setup: Setup) -> None:
+        self.module = setup.module
+        self.status = setup.status
+        self.communicator = setup.communicator
+        self.precision = setup.precision
+        self.undo = setup.undo
+        self.parameters = dict(setup.module.named_parameters())
+        self.watch = GradientWatch(setup.layout.trainable, setup.undo)
+        #: The tensors that gradients arrive at. They start as the trainable parameters.
+        self.leaves: list[Tensor] = [self.parameters[name] for name in self.watch.names]
+        self.shards: dict[str, Shard] = {}
+        #: The ranks whose shards together make one copy; None where each rank has it all.
+        self.shard_group: dist.ProcessGroup | None = None
+        #: Parameters that are overwritten from their masters.
+        self.mirrors: dict[str, Tensor] = {}
+        #: What `model_access` gives.
+        self.exposed: nn.Module = setup.module
+        self.shares_buffers = True
+        #: Forwards with gradients since the last backward.
+        self.forwards = 0
+
+    def adopt(self, optimizer: Optimizer) -> Optimizer:
+        """The optimizer to show and to step, given the user's, which now holds the masters."""
+        return optimizer
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.module(*args, **kwargs)
+
+    @abc.abstractmethod
+    def backward(self, loss: Tensor, *, closes_window: bool) -> None:
+        """Accumulate gradients. The ranks' sums are averaged by the time of `update`."""
+
+    @abc.abstractmethod
+    def update(self, apply: Callable[[], None]) -> None:
+        """Call `apply` while each master has its final gradient, then publish and clear.
+
+        A library that finds an overflow by itself may leave `apply` uncalled, on all ranks.
+        """
+
+    @abc.abstractmethod
+    def clear_gradients(self) -> None:
+        """Drop what has been accumulated."""
+
+    def publish(self) -> None:
+        """Bring the module up to date after the masters were written to."""
+
+    def unsharded(self) -> AbstractContextManager[None]:
+        """The whole model on every rank, with forwards that do not communicate."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        thawed = [leaf for leaf in self._freezable() if leaf.requires_grad]
+        for leaf in thawed:
+            leaf.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for leaf in thawed:
+                leaf.requires_grad_(True)
+
+    @property
+    def own_loss_scale(self) -> float | None:
+        """The loss scale, where the library keeps it."""
+        return None
+
+    @own_loss_scale.setter
+    def own_loss_scale(self, scale: float) -> None:
+        raise NotImplementedError
+
+    def _freezable(self) -> list[Tensor]:
+        return self.leaves
+
+    def _watch_leaves(self) -> None:
+        for index, leaf in enumerate(self.leaves):
+            self.watch.attach(leaf, index)
+
+    def _compile(self, *modules: nn.Module) -> None:
+        if self.status.compile is not None:
+            for module in modules:
+                compile_forward(module, self.status.compile, self.undo)
+
+    def _require_fp32(self, parameters: dict[str, Any]) -> None:
+        for name, parameter in parameters.items():
+            if parameter.dtype != torch.float32:
+                raise StokeError(
+                    f"{self.status.backend} keeps weights in fp32, but parameter {name!r} is "
+                    f"{parameter.dtype}. Call model.float() and choose the type with `precision`, "
+                    f'or pass backend="ddp".'
+                )
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        return {name: self.parameters[name] for name in self.watch.names}

@@ -1,0 +1,128 @@
+"""Driving DeepSpeed's engine, whatever the stage."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stoke_like.backends.base import Backend, Setup
+from stoke_like.backends.deepspeed import internals
+from stoke_like.backends.deepspeed.library import deepspeed_for
+from stoke_like.backends.deepspeed.settings import engine_settings
+from stoke_like.backends.shard import Shard
+from stoke_like.configs import DeepspeedActivationCheckpointingConfig
+
+_NO_CHECKPOINTING = DeepspeedActivationCheckpointingConfig()
+
+
+class _Relay(Optimizer):
+    """The optimizer that the engine knows. Its step is the moment when gradients are final.
+
+    The user's optimizer runs there, on each parameter's part of the engine's flat partitions.
+    Handed over itself, it would decay unused parameters and lose which state is whose.
+    """
+
+    def __init__(self, parameters: list[Tensor], on_step: Callable[[], None]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+        self._on_step = on_step
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self._on_step()
+
+
+class DeepSpeed(Backend):
+    """The engine never accumulates by count: each of our updates is one `engine.step()`."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        #: The engine's flat fp32 vectors, in the order of its steps, with the shards cut from each.
+        self._partitions: list[tuple[Tensor, list[Shard]]] = []
+        self._apply: Callable[[], None] | None = None
+        self._stepped = 0
+        self._pending = False
+        self._relay = _Relay(self.leaves, self._on_step)
+        count = sum(shape.numel() for shape in setup.layout.shapes.values())
+        self._settings = engine_settings(self.status, parameter_count=count)
+        with deepspeed_for(self.communicator) as self._library, internals.starting(self._library):
+            self._library.init_distributed(
+                torch.distributed.get_backend(),
+                auto_mpi_discovery=False,
+                verbose=self.status.deepspeed_config.verbose,
+            )
+            self._wrap(setup)
+
+    @abc.abstractmethod
+    def _wrap(self, setup: Setup) -> None:
+        """Place the weights, call `_start_engine`, and fill `shards`."""
+
+    def _start_engine(self) -> None:
+        self._watch_leaves()
+        if self.precision.half_model:
+            for buffer in self.module.buffers():
+                buffer.data = buffer.half() if buffer.dtype == torch.float32 else buffer
+        self.engine, *_ = self._library.initialize(
+            model=self.module, optimizer=self._relay, config=self._settings
+        )
+        self.undo.callback(self.engine.destroy)
+        if self.status.deepspeed_config.activation_checkpointing not in (None, _NO_CHECKPOINTING):
+            # The engine leaves this section to models that call deepspeed.checkpointing.
+            self._library.checkpointing.configure(None, deepspeed_config=self._settings)
+        self.exposed = self.engine
+        internals.ignore_foreign_backwards(self.engine, lambda: self.watch.active)
+
+    def adopt(self, optimizer: Optimizer) -> Optimizer:
+        self._optimizer = optimizer
+        return optimizer
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.engine(*args, **kwargs)
+
+    def backward(self, loss: Tensor, *, closes_window: bool) -> None:
+        self._pending = True
+        self.engine.backward(loss)
+
+    def update(self, apply: Callable[[], None]) -> None:
+        self._apply, self._stepped = apply, 0
+        # For its monitors.
+        self._relay.param_groups[0]["lr"] = self._optimizer.param_groups[0].get("lr", 0.0)
+        try:
+            self.engine.step()
+        finally:
+            self._apply, self._pending = None, False
+
+    def clear_gradients(self) -> None:
+        """Only a step clears all of the engine's buffers, so take one that changes nothing."""
+        if self._pending:
+            with self.communicator.call("zero_grads()"):
+                self.update(lambda: None)
+
+    def _on_step(self) -> None:
+        if self._apply is None:
+            return
+        if self._partitions:
+            partition, shards = self._partitions[self._stepped]
+            assert partition.grad is not None
+            for shard in shards:
+                shard.take_gradient(partition, partition.grad)
+            self._stepped += 1
+        # The norm needs all gradients, so earlier partitions wait for the last.
+        if self._stepped == len(self._partitions):
+            self._apply()
+            self._after_apply()
+
+    def _after_apply(self) -> None:
+        for _, shards in self._partitions:
+            for shard in shards:
+                shard.master.grad = None
+
+    @property
+    def own_loss_scale(self) -> float | None:
+        own = self.precision.half_model
+        return float(internals.loss_scaler(self.engine).cur_scale) if own else None
+
+    @own_loss_scale.setter
+    def own_loss_scale(self, scale: float) -> None:
+        internals.loss_scaler(self.engine).cur_scale = scale

@@ -1,0 +1,214 @@
+"""The private parts of DeepSpeed that we rely on. Known for 0.20.3 to 0.20.x.
+
+`zero` is the engine's ZeRO optimizer. The contract suite runs each of these on the real engine.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stoke_like.backends.shard import Shard
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def starting(deepspeed: Any) -> Iterator[None]:
+    """Around everything that sets an engine up."""
+    from deepspeed.comm import comm
+    from deepspeed.utils import groups
+
+    accelerator = deepspeed.get_accelerator()
+    # It caches groups for the life of the process, but a closed Stoke may have ended them.
+    if (
+        groups._WORLD_GROUP is not None
+        and groups._WORLD_GROUP not in dist.distributed_c10d._world.pg_map
+    ):
+        groups._WORLD_GROUP = comm.cdb = None
+    with contextlib.ExitStack() as stack:
+        if accelerator.device_name() == "cpu":
+            # Its shared-memory all-reduce would be compiled now, for minutes.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+            # It asks for hardware support, but torch computes in 16 bits on any CPU.
+            for question in ("is_fp16_supported", "is_bf16_supported"):
+                stack.enter_context(_replaced(accelerator, question, lambda: True))
+        yield
+
+
+def ignore_foreign_backwards(engine: Any, is_ours: Callable[[], bool]) -> None:
+    """The engine takes any gradient through its outputs for the start of its own backward.
+
+    That is wrong for `autograd.grad`, and for a frozen model in another model's backward.
+    """
+    prologue = engine._backward_prologue
+    engine._backward_prologue = lambda: prologue() if is_ours() else None
+
+
+def loss_scaler(engine: Any) -> Any:
+    """The object whose `cur_scale` is the loss scale of the engine's own fp16."""
+    optimizer = engine.optimizer
+    return optimizer.loss_scaler if engine.zero_optimization() else optimizer.loss_scale_config
+
+
+def unsharded_masters(engine: Any) -> list[Tensor]:
+    """Stage 0 in the engine's own fp16."""
+    return list(engine.optimizer.fp32_groups[0])
+
+
+def flat_partition(zero: Any, parameters: list[Tensor], rank: int) -> tuple[Tensor, list[Shard]]:
+    """Stages 1 and 2: this rank's fp32 run of the flat model, and its part of each parameter."""
+    partition = zero.single_partition_of_fp32_groups[0]
+    own = zero.parallel_partitioned_bit16_groups[0][rank]
+    if (own.dtype, own.device) == (partition.dtype, partition.device):
+        # In fp32 the master is a needless copy, which would also undo edits of the weights.
+        partition.data = own.data
+    origin = zero.bit16_groups_flat[0].storage_offset()
+    return partition, [
+        Shard.cut(partition, rank * partition.numel(), p.storage_offset() - origin, p.numel())
+        for p in parameters
+    ]
+
+
+def take_over_reduction(
+    zero: Any, on_gradient: Callable[[], None], before_end: Callable[[], None]
+) -> Callable[[Tensor], None]:
+    """Stage 2 fills its buckets in order of arrival. Returns the way to fill them in ours."""
+    process, end = zero.process_gradients, zero.overlapping_partition_gradients_reduce_epilogue
+    zero.process_gradients = lambda *_: on_gradient()
+    _before(zero, end.__name__, before_end)
+    return lambda parameter: process(parameter, 0)
+
+
+def _before(owner: Any, name: str, first: Callable[..., None]) -> None:
+    method = getattr(owner, name)
+
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    setattr(owner, name, both)
+
+
+def partition_parameter(deepspeed: Any, parameter: Any, first: Any, settings: Any) -> None:
+    """Stage 3: shard one parameter now, with the settings that the `first` one was given."""
+    if parameter is not first:
+        first.convert_to_zero_parameters(param_list=[parameter])
+        return
+    zero = deepspeed.runtime.config.DeepSpeedConfig(settings).zero_config
+    offload = zero.offload_param
+    deepspeed.zero.Init(
+        module=nn.ParameterList([parameter]),
+        config_dict_or_path=settings,
+        remote_device=offload.device if offload and offload.device != "none" else None,
+        pin_memory=bool(offload and offload.pin_memory),
+    )
+
+
+@contextlib.contextmanager
+def lean_stage3_start() -> Iterator[Callable[[Any], None]]:
+    """Stage 3 starts with a scratch buffer and the gradient partitions, each as large as the
+    weights. Skips the first, and yields the function that allocates the second later.
+    """
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
+
+    set_up, scratch = Stage3._setup_for_real_optimizer, Stage3.initialize_optimizer_states
+
+    def lean_set_up(zero: Any, **_: object) -> None:
+        set_up(zero, allocate_grad_partitions=zero.offload_optimizer)
+
+    def allocate_gradients(zero: Any) -> None:
+        if not zero.offload_optimizer:
+            with (
+                _replaced(zero, "_create_fp32_partitions", _nothing),
+                _replaced(zero, "_create_next_swappable_fp32_groups", _nothing),
+                _replaced(zero, "initialize_optimizer_states", _nothing),
+            ):
+                set_up(zero)
+
+    def lean_scratch(zero: Any) -> None:
+        if zero.offload_optimizer:
+            scratch(zero)
+
+    with (
+        _replaced(Stage3, "_setup_for_real_optimizer", lean_set_up),
+        _replaced(Stage3, "initialize_optimizer_states", lean_scratch),
+    ):
+        yield allocate_gradients
+
+
+def stage3_partitions(zero: Any, rank: int) -> Iterator[tuple[Tensor, dict[Tensor, Shard]]]:
+    """Each sub-group's fp32 vector, which joins a padded part of each of its parameters."""
+    for partition, parameters in zip(
+        zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True
+    ):
+        shards, offset = {}, 0
+        for parameter in parameters:
+            size = parameter.partition_numel()
+            part = partition.data[offset : offset + size]
+            shards[parameter] = Shard.cut(part, rank * size, 0, parameter.ds_numel)
+            offset += size
+        yield partition, shards
+
+
+def stage3_local(parameter: Any) -> Tensor:
+    local: Tensor = parameter.ds_tensor.data
+    return local
+
+
+def stage3_copy_masters_back(zero: Any, sub_groups: int) -> None:
+    for index in range(sub_groups):
+        zero._reassign_or_swap_out_partitioned_parameters(index)
+
+
+def stage3_release(zero: Any) -> None:
+    """Drop every gathered copy, and finish the gathers that were started ahead."""
+    zero.parameter_offload.partition_all_parameters()
+
+
+def stage3_announce(zero: Any, names: dict[nn.Module, str], note: Callable[[str], None]) -> None:
+    """Call `note` before each thing that may make stage 3 communicate."""
+    offload = zero.parameter_offload
+    for direction in ("forward", "backward"):
+        labels = {layer: f"the {direction} of {name}" for layer, name in names.items()}
+        _before(
+            offload,
+            f"pre_sub_module_{direction}_function",
+            lambda layer, labels=labels: note(labels.get(layer, "a new module")),
+        )
+    _before(zero, "independent_gradient_partition_epilogue", lambda: note("its last reduction"))
+
+
+@contextlib.contextmanager
+def stage3_whole(deepspeed: Any, zero: Any, module: nn.Module) -> Iterator[None]:
+    """All parameters gathered, and the hooks that would gather or free them idle."""
+    from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
+
+    offload = zero.parameter_offload
+    stage3_release(zero)
+    with (
+        deepspeed.zero.GatheredParameters(list(module.parameters())),
+        _replaced(offload, "pre_sub_module_forward_function", FWD_MODULE_STACK.append),
+        _replaced(offload, "post_sub_module_forward_function", _nothing),
+        _replaced(offload.get_param_coordinator(), "reset_step", _nothing),
+        torch.no_grad(),
+    ):
+        yield

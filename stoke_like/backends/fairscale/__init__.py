@@ -1,0 +1,1 @@
+"""Fairscale: OSS, sharded DDP and FSDP."""

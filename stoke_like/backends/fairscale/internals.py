@@ -1,0 +1,163 @@
+"""The private parts of Fairscale that we rely on. Known for 0.4.13, its last release.
+
+The contract suite runs each of these on the real classes.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from fairscale.nn.data_parallel import FullyShardedDataParallel, TrainingState
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stoke_like.backends.in_order import fill_missing_gradient
+
+
+def share_groups(oss: Any, optimizer: Optimizer) -> None:
+    """Put `optimizer` inside `oss`, sharing its groups, so that a scheduler on either works."""
+    oss.optim = optimizer
+    oss.param_groups, oss.state = optimizer.param_groups, optimizer.state
+    oss.defaults = optimizer.defaults
+
+    def step(_: Any) -> None:
+        # Its own step wants this rank to own part of the first group.
+        optimizer.step()
+        broadcast_parameters(oss)
+
+    oss.step = step.__get__(oss)
+    oss.state_dict, oss.load_state_dict = optimizer.state_dict, optimizer.load_state_dict
+
+
+def broadcast_parameters(oss: Any) -> None:
+    oss._broadcast_params()
+
+
+class ShardedReducers:
+    """Sharded DDP's reductions, started by us instead of by its hooks."""
+
+    def __init__(self, sddp: Any, parameters: Sequence[Tensor]) -> None:
+        sddp.refresh_trainable()
+        for hook in sddp._grad_hooks:
+            hook.remove()
+        reducers = dict(zip(sddp._trainable_params, sddp._manual_reduce, strict=True))
+        self._sddp = sddp
+        self._parameters = parameters
+        self._reducers = [reducers[parameter] for parameter in parameters]
+        #: Each gradient's place in a bucket, or None for one that travels alone.
+        self._places = [parameter.grad for parameter in parameters]
+
+    def begin(self) -> None:
+        self._sddp._clear_counters()
+        self._sddp._bucket_flush_callback_set = True
+
+    def send(self, index: int) -> None:
+        parameter, place = self._parameters[index], self._places[index]
+        if place is not None and parameter.grad is not place:
+            # optimizer.zero_grad() has taken it out of its bucket.
+            assert parameter.grad is not None
+            parameter.grad = place.copy_(parameter.grad)
+        self._reducers[index]()
+
+    def wait(self) -> None:
+        self._sddp._flush_reduce_calls()
+
+    def clear(self) -> None:
+        for parameter, place in zip(self._parameters, self._places, strict=True):
+            parameter.grad = place
+        for bucket in self._sddp._bucket_list:
+            bucket.zero()
+
+
+class FSDP(FullyShardedDataParallel):  # type: ignore[misc]
+    """Fairscale's FSDP as one unit, which reduces when the backward has ended.
+
+    Its own hooks reduce in order of arrival, pile up over forwards, and leave unused and frozen
+    parameters gathered.
+    """
+
+    def connect(
+        self,
+        is_ours: Callable[[], bool],
+        before_backward: Callable[[], None],
+        *,
+        cast_buffers: bool,
+    ) -> None:
+        self._is_ours = is_ours
+        self._before_backward = before_backward
+        self._casts_buffers = cast_buffers
+        self._trained = [parameter for parameter in self.params if parameter.requires_grad]
+        #: The sum over the window of each parameter's gradient shard.
+        self.gradients: dict[Tensor, Tensor] = {}
+        self._lazy_init()
+
+    def layout(self) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
+        """Each parameter, its fp32 shard, and the sizes of the model's parameters within it."""
+        for parameter in self.params:
+            sizes = getattr(parameter, "_param_numels", None) or [parameter._orig_size.numel()]
+            yield parameter, parameter._fp32_shard.view(-1), sizes
+
+    def views(self) -> list[Tensor]:
+        """The model's parameters as the last forward cut them from the flat one."""
+        return list(getattr(self._fsdp_wrapped_module.module, "_unflattened_param_views", ()))
+
+    def cut_views(self) -> None:
+        self._fsdp_wrapped_module._unflatten_params_as_views()
+
+    def release(self) -> None:
+        self._free_full_params()
+        self._use_fp32_param_shard()
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        self._rebuild_full_params()
+        self.cut_views()
+        try:
+            yield
+        finally:
+            self.release()
+
+    def _cast_buffers(self, *args: Any, **kwargs: Any) -> None:
+        if self._casts_buffers:
+            super()._cast_buffers(*args, **kwargs)
+
+    def _register_post_backward_hooks(self) -> None:
+        pass
+
+    def _use_full_params(self) -> None:
+        """Gathers again if something has released them since the forward."""
+        self._rebuild_full_params()
+
+    def _prep_grads_for_backward(self) -> None:
+        self._before_backward()
+
+    def _wait_for_post_backward(self) -> None:
+        reduces = self._is_ours()
+        thawed = [parameter for parameter in self._trained if not parameter.requires_grad]
+        for parameter in thawed:
+            parameter.requires_grad_(True)
+        if reduces:
+            for parameter in self._trained:
+                fill_missing_gradient(parameter)
+            for parameter in self._trained:
+                self._post_backward_hook(parameter)
+        self.release()
+        self.training_state = TrainingState.BACKWARD_POST
+        self._require_backward_grad_sync = reduces
+        super()._wait_for_post_backward()
+        self._require_backward_grad_sync = True
+        for parameter in thawed:
+            parameter.requires_grad_(False)
+        if reduces:
+            self._collect_gradients()
+
+    @torch.no_grad()
+    def _collect_gradients(self) -> None:
+        for parameter in self._trained:
+            gradient, parameter.grad = parameter.grad.reshape(-1), None
+            if parameter in self.gradients:
+                self.gradients[parameter] += gradient
+            else:
+                # With offload it is a buffer that the next backward overwrites.
+                self.gradients[parameter] = gradient.clone() if self.move_grads_to_cpu else gradient

@@ -1,0 +1,198 @@
+"""FSDP2: parameters, gradients and optimizer state sharded on dimension 0, block by block."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
+
+from stoke_like.backends.base import Setup
+from stoke_like.backends.fsdp2 import internals
+from stoke_like.backends.fsdp2.units import choose_units
+from stoke_like.backends.gathering import Gathering
+from stoke_like.backends.shard import Shard
+from stoke_like.runtime.nests import map_tensors, tensors_in
+from stoke_like.runtime.precision import Shadow, around_forward
+
+
+class FSDP2(Gathering):
+    """Every micro-batch reduces, which keeps gradients sharded and makes a flush free."""
+
+    route_advice = (
+        "FSDP2 gathers each block as it runs, so all ranks must run the same blocks in the same "
+        "order. Make the module that chooses among them the unit, with FSDP2Config(wrap=...), "
+        'or pass backend="deepspeed-zero2".'
+    )
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._config = self.status.fsdp2_config
+        blocks = choose_units(self.module, self._config)
+        self._compile(*(blocks.values() or [self.module]))
+        scalars = self._scalars()
+        mesh = self._mesh()
+        self.shard_group = mesh.get_group(mesh.ndim - 1)
+        self._indices = {name: index for index, name in enumerate(self.watch.names)}
+        self._gathered_leaves: dict[int, Tensor] = {}
+        self._units: dict[FSDPModule, bool] = {}
+        for name, unit in [*blocks.items(), ("", self.module)]:
+            setup.weights.place(unit.parameters())
+            self._shard(name, unit, mesh)
+        internals.initialize_now(self.module)
+
+        self.parameters = dict(self.module.named_parameters())
+        self.leaves = list(self._trainable().values())
+        rank, size = mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
+        self.shards = {name: _local_shard(p, rank, size) for name, p in self.parameters.items()}
+        self._masters = [self.shards[name].master for name in self.watch.names]
+        self._install_precision()
+        for layer, names in scalars:
+            around_forward(layer, partial(Shadow, names, torch.squeeze), self.undo)
+        around_forward(self.module, self._inside, self.undo)
+        in_blocks = {layer for block in blocks.values() for layer in block.modules()}
+        self._refuse_calls_from_outside(
+            (name, layer)
+            for name, layer in self.module.named_modules()
+            if name and (name in blocks or (layer not in in_blocks and layer._parameters))
+        )
+
+    def _mesh(self) -> DeviceMesh:
+        kind, world = self.communicator.device.type, self.communicator.world_size
+        size = self._config.shard_size or world
+        if size == world:
+            assert self.communicator.group is not None
+            return DeviceMesh.from_group(self.communicator.group, kind)
+        return init_device_mesh(kind, (world // size, size), mesh_dim_names=("copies", "shards"))
+
+    def _scalars(self) -> list[tuple[nn.Module, list[str]]]:
+        """FSDP2 refuses 0-dimensional parameters. They are stored with one, and read without."""
+        return [
+            (layer, names)
+            for layer in self.module.modules()
+            if (names := [n for n, p in layer.named_parameters(recurse=False) if p.ndim == 0])
+        ]
+
+    def _shard(self, name: str, unit: nn.Module, mesh: DeviceMesh) -> None:
+        own = {
+            key: parameter
+            for key, parameter in unit.named_parameters()
+            if not isinstance(parameter, DTensor)
+        }
+        names = {id(parameter): key for key, parameter in self.parameters.items()}
+        watched = {key: self._indices[names[id(p)]] for key, p in own.items() if p.requires_grad}
+        for parameter in own.values():
+            parameter.data = torch.atleast_1d(parameter.data).contiguous()
+        # The root's parameters are the first that the backward needs.
+        reshard = bool(name) and self._config.reshard_after_forward
+        low, on_cuda = self.precision.low, mesh.device_type == "cuda"
+        sharded = fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=reshard,
+            mp_policy=MixedPrecisionPolicy(low, low and torch.float32, cast_forward_inputs=False),
+            offload_policy=CPUOffloadPolicy(on_cuda)
+            if self._config.cpu_offload
+            else OffloadPolicy(),
+        )
+        # The user's optimizer still refers to the originals.
+        for parameter in own.values():
+            parameter.data = parameter.new_empty(0)
+        self._units[sharded] = reshard
+        if hasattr(sharded, "set_reduce_scatter_unused_params"):
+            sharded.set_reduce_scatter_unused_params(True, recurse=False)
+        else:
+            self.watch.listener = lambda i: self._note(f"the gradient of {self.watch.names[i]!r}")
+        label = repr(name) if name else "the model"
+        for hook in (
+            unit.register_forward_pre_hook(partial(self._before_gather, label), prepend=True),
+            unit.register_forward_pre_hook(partial(self._after_gather, watched)),
+            unit.register_forward_hook(partial(self._before_reshard, label), prepend=True),
+        ):
+            self.undo.enter_context(hook)
+
+    def _before_gather(self, label: str, unit: nn.Module, args: Any) -> None:
+        self._note(f"the forward of {label}")
+
+    def _after_gather(self, unwatched: dict[str, int], unit: nn.Module, args: Any) -> None:
+        """Gradients arrive at the gathered parameters, which exist from the first gather on."""
+        while unwatched:
+            key, index = unwatched.popitem()
+            self._gathered_leaves[index] = unit.get_parameter(key)
+            self.watch.attach(self._gathered_leaves[index], index)
+
+    def _before_reshard(self, label: str, unit: nn.Module, args: Any, output: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return output
+        # An in-place operation on a view would drop FSDP2's hook, and with it the gather.
+        if any(t.requires_grad and t._base is not None for t in tensors_in(output)):
+            output = map_tensors(lambda t: t if t._base is None else t.clone(), output)
+        tensors = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+        if tensors:
+            torch.autograd.graph.register_multi_grad_hook(
+                tensors, lambda _: self._note(f"the backward of {label}"), mode="any"
+            )
+        return output
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = self.module(*args, **kwargs)
+        if not self.forwards:
+            self._reshard()
+        return output
+
+    def _backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def update(self, apply: Callable[[], None]) -> None:
+        # A forward that had no backward leaves gathered copies, which the update would outdate.
+        self._reshard()
+        for leaf, master in zip(self.leaves, self._masters, strict=True):
+            if leaf.grad is not None and master.numel():
+                master.grad = cast(DTensor, leaf.grad).to_local().view(-1)
+        apply()
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        for tensor in (*self.leaves, *self._masters):
+            tensor.grad = None
+
+    def publish(self) -> None:
+        self._reshard()
+
+    @contextlib.contextmanager
+    def _gathered(self) -> Iterator[None]:
+        for unit in self._units:
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
+        try:
+            yield
+        finally:
+            for unit, reshard in self._units.items():
+                unit.set_reshard_after_forward(reshard, recurse=False)
+            self._reshard()
+
+    def _reshard(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def _freezable(self) -> list[Tensor]:
+        return [*self.leaves, *self._gathered_leaves.values()]
+
+
+def _local_shard(parameter: Tensor, rank: int, size: int) -> Shard:
+    local = cast(DTensor, parameter.detach()).to_local()
+    rows = math.ceil(len(parameter) / size)
+    if not local.numel():
+        return Shard.nothing(local)
+    return Shard(local.data.view(-1), rank * rows * math.prod(parameter.shape[1:]))

@@ -1,0 +1,113 @@
+"""Starting Horovod under any launcher, beside a torch process group for control messages.
+
+Its rendezvous server is not a documented interface. Known for Horovod 0.28.1.
+"""
+
+import os
+import socket
+import threading
+from datetime import timedelta
+
+import horovod.torch as hvd
+import psutil
+import torch.distributed as dist
+from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+
+from stoke_like.errors import StokeError
+from stoke_like.runtime import rendezvous
+from stoke_like.runtime.communicator import Communicator
+from stoke_like.runtime.environment import variables
+from stoke_like.status import StokeStatus
+
+_LOOPBACK = "127.0.0.1"
+
+
+def open_store(status: StokeStatus) -> dist.Store:
+    """horovodrun names no address for torch, so rank 0's goes round through Horovod."""
+    ranks = status.ranks
+    if ranks.launcher != "horovod" or ranks.world_size == 1:
+        return rendezvous.open_store(status)
+    _init(status)
+    if "HOROVOD_GLOO_IFACE" in os.environ:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", os.environ["HOROVOD_GLOO_IFACE"])
+    timeout = timedelta(seconds=status.timeout)
+    if ranks.rank == 0:
+        host = _own_address(status, os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR"))
+        store = rendezvous.host_store(host, timeout)
+        hvd.broadcast_object((host, store.port), name="stoke_like/store")
+        return store
+    host, port = hvd.broadcast_object(None, name="stoke_like/store")
+    return dist.TCPStore(host, port, timeout=timeout)
+
+
+def start(status: StokeStatus, communicator: Communicator) -> None:
+    """Afterwards Horovod has the same ranks as torch. It stays up for the life of the process."""
+    rank, size = communicator.rank, communicator.world_size
+    if hvd.is_initialized() and hvd.size() != size:
+        # An early hvd.init() under torchrun has made each process a run of its own.
+        hvd.shutdown()
+    if not hvd.is_initialized():
+        by_itself = size == 1 or status.ranks.launcher == "horovod"
+        with variables(**({} if by_itself else _rendezvous(status, communicator))):
+            _init(status)
+    if (hvd.rank(), hvd.size()) != (rank, size):
+        raise StokeError(
+            f"Horovod made this process rank {hvd.rank()} of {hvd.size()}, but it was started as "
+            f"rank {rank} of {size}. Start it with `stoke-like launch`, torchrun or horovodrun."
+        )
+
+
+def _init(status: StokeStatus) -> None:
+    # Its default of 30 s would end a rank that waits for a slow one.
+    timeout = os.environ.get("HOROVOD_GLOO_TIMEOUT_SECONDS", int(status.timeout) + 10)
+    with variables(HOROVOD_GLOO_TIMEOUT_SECONDS=timeout):
+        hvd.init()
+
+
+def _rendezvous(status: StokeStatus, communicator: Communicator) -> dict[str, object]:
+    """Start the server on rank 0, and return the variables that horovodrun would have set."""
+    rank = communicator.rank
+    address = _own_address(status, os.environ.get("MASTER_ADDR"))
+    port = None
+    if rank == 0:
+        server = RendezvousHTTPServer((address, 0), RendezvousHandler, verbose=0)
+        threading.Thread(target=server.serve_forever, name="stoke-horovod", daemon=True).start()
+        port = server.server_address[1]
+    hosts, ports = zip(*communicator.gather_objects((address, port)), strict=True)
+    local_ranks = [hosts[:index].count(host) for index, host in enumerate(hosts)]
+    across = [index for index, local in enumerate(local_ranks) if local == local_ranks[rank]]
+    return {
+        "HOROVOD_CONTROLLER": "gloo",
+        "HOROVOD_CPU_OPERATIONS": "gloo",
+        "HOROVOD_GLOO_RENDEZVOUS_ADDR": hosts[0],
+        "HOROVOD_GLOO_RENDEZVOUS_PORT": ports[0],
+        "HOROVOD_GLOO_IFACE": os.environ.get("HOROVOD_GLOO_IFACE") or _interface(address),
+        "HOROVOD_HOSTNAME": address,
+        "HOROVOD_RANK": rank,
+        "HOROVOD_SIZE": len(hosts),
+        "HOROVOD_LOCAL_RANK": local_ranks[rank],
+        "HOROVOD_LOCAL_SIZE": hosts.count(address),
+        "HOROVOD_CROSS_RANK": across.index(rank),
+        "HOROVOD_CROSS_SIZE": len(across),
+    }
+
+
+def _own_address(status: StokeStatus, peer: str | None) -> str:
+    """This host's address as the other hosts reach it, or loopback if there are none."""
+    if status.ranks.local_world_size == status.ranks.world_size:
+        return _LOOPBACK
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    for entry in psutil.net_if_addrs().get(chosen, ()):
+        if entry.family == socket.AF_INET:
+            return str(entry.address)
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        # Connecting a datagram socket sends nothing. It only picks the route.
+        probe.connect((peer or socket.gethostname(), 1))
+        return str(probe.getsockname()[0])
+
+
+def _interface(address: str) -> str:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return str(name)
+    raise StokeError(f"No network interface has the address {address}. Set HOROVOD_GLOO_IFACE.")

@@ -1,0 +1,61 @@
+"""Handing gradients to a library in one order on all ranks, while the backward runs."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from stoke_like.backends.watch import GradientWatch
+from stoke_like.runtime.communicator import Communicator
+
+
+class InOrder:
+    """Libraries that reduce gradients as they arrive pair the wrong ones, or hang, when ranks run
+    layers in different orders or leave some out. Here each gradient waits for its turn, and a
+    missing one is sent as zeros.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        send: Callable[[int], None],
+        watch: GradientWatch,
+        communicator: Communicator,
+    ) -> None:
+        self._parameters = parameters
+        self._send = send
+        self._watch = watch
+        self._communicator = communicator
+        self._order = list(reversed(range(len(parameters))))
+        self._learnt = False
+        self._sent = 0
+        self._overlap = False
+
+    def begin(self, *, overlap: bool) -> None:
+        """With `overlap`, a gradient is taken as final on arrival."""
+        self._sent = 0
+        self._overlap = self._watch.once_only = overlap
+
+    def advance(self, *_: object) -> None:
+        order, fired = self._order, self._watch.fired
+        while self._overlap and self._sent < len(order) and order[self._sent] in fired:
+            self._sent += 1
+            self._send(order[self._sent - 1])
+
+    def finish(self) -> None:
+        self._overlap = False
+        for index in self._order[self._sent :]:
+            fill_missing_gradient(self._parameters[index])
+            self._send(index)
+        self._sent = 0
+
+    def learn(self) -> None:
+        """Adopt the order of rank 0's last backward, once, so that little has to wait."""
+        if not self._learnt:
+            self._learnt = True
+            self._order = self._communicator.broadcast([*self._watch.fired, *self._watch.missing()])
+
+
+def fill_missing_gradient(parameter: Tensor) -> None:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)

@@ -1,0 +1,1 @@
+"""Whole state out of shards, and back."""

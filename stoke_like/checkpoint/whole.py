@@ -1,0 +1,58 @@
+"""The whole model's weights on rank 0, put together one parameter at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stoke_like.backends.base import Backend
+from stoke_like.model.layout import Layout, Slot
+from stoke_like.runtime.communicator import as_bytes
+
+
+def holders(backend: Backend, names: Sequence[str]) -> dict[str, dict[tuple[int, int], int]]:
+    """For each parameter, its runs (start, size) with the first rank that holds each."""
+    mine = [(backend.shards[name].start, backend.shards[name].size) for name in names]
+    found: dict[str, dict[tuple[int, int], int]] = {name: {} for name in names}
+    for rank, runs in enumerate(backend.communicator.gather_objects(mine)):
+        for name, run in zip(names, runs, strict=True):
+            if run[1]:
+                found[name].setdefault(run, rank)
+    return found
+
+
+def full_state_dict(backend: Backend, layout: Layout, trainable_only: bool) -> dict[str, Any]:
+    names = layout.trainable if trainable_only else list(layout.shapes)
+    whole = {
+        name: _assemble(backend, name, layout, runs)
+        for name, runs in holders(backend, names).items()
+    }
+    state = layout.new_state_dict()
+    if backend.communicator.rank == 0:
+        for key, source in layout.keys.items():
+            if not isinstance(source, Slot):
+                if source in whole:
+                    state[key] = whole[source]
+            elif not trainable_only:
+                state[key] = source.snapshot()
+    return state
+
+
+def _assemble(
+    backend: Backend, name: str, layout: Layout, runs: dict[tuple[int, int], int]
+) -> Tensor | None:
+    communicator, master = backend.communicator, backend.shards[name].master.detach()
+    if communicator.rank != 0:
+        if communicator.rank in runs.values():
+            dist.send(as_bytes(master.cpu().reshape(-1)), 0, communicator.host_group)
+        return None
+    whole = torch.empty(layout.shapes[name], dtype=master.dtype, device="cpu")
+    for (start, size), rank in runs.items():
+        part = whole.view(-1)[start : start + size]
+        if rank == 0:
+            part.copy_(master.reshape(-1))
+        else:
+            dist.recv(as_bytes(part), rank, communicator.host_group)
+    return whole

@@ -1,0 +1,1 @@
+"""What is done to the module itself, the same under every backend."""

@@ -1,0 +1,64 @@
+"""Noticing a model that was changed after it was wrapped."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from stoke_like.errors import StokeError
+
+
+class ChangeGuard:
+    """One pass over a few lists per update.
+
+    `mirrors` are parameters that the backend overwrites from master weights, so that an edit
+    of one would be lost.
+    """
+
+    def __init__(self, module: nn.Module, mirrors: Mapping[str, Tensor]) -> None:
+        self._module = module
+        self._parameters = dict(module.named_parameters())
+        self._frozen = {name: p for name, p in self._parameters.items() if not p.requires_grad}
+        self._mirrors = mirrors
+        self._versions = [mirror._version for mirror in mirrors.values()]
+        self._remember_tables()
+
+    def check(self) -> None:
+        members = [member for table in self._tables for member in table.values()]
+        if list(map(id, members)) != self._ids:
+            self._check_parameters()
+        for name, parameter in self._frozen.items():
+            if parameter.requires_grad:
+                raise StokeError(
+                    f"Parameter {name!r} was frozen when the model was wrapped and is trainable "
+                    f"now, but no backend state exists for it. Wrap the model while it is "
+                    f"trainable; after that you may freeze and unfreeze it at any time."
+                )
+        for (name, mirror), version in zip(self._mirrors.items(), self._versions, strict=True):
+            if mirror._version != version:
+                raise StokeError(
+                    f"Parameter {name!r} was edited in place after the model was wrapped. This "
+                    f"backend and precision keep master weights, which would undo the edit. "
+                    f"Edit or load the weights before Stoke(...), or use s.load()."
+                )
+
+    def _remember_tables(self) -> None:
+        self._tables: list[dict[str, Any]] = [
+            table
+            for layer in self._module.modules()
+            for table in (layer._parameters, layer._modules)
+        ]
+        # Kept alive, so that no new object can take the id of an old one.
+        self._members = [member for table in self._tables for member in table.values()]
+        self._ids = list(map(id, self._members))
+
+    def _check_parameters(self) -> None:
+        now = dict(self._module.named_parameters())
+        for name in [*now, *self._parameters]:
+            if now.get(name) is not self._parameters.get(name):
+                raise StokeError(
+                    f"Parameter {name!r} was added, replaced or removed after the model was "
+                    f"wrapped, so the optimizer and the other ranks do not know of it. Finish "
+                    f"the model before Stoke(...)."
+                )
+        self._remember_tables()

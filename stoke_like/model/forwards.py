@@ -1,0 +1,124 @@
+"""Checkpointed and compiled forwards, set in place so that no parameter changes its name."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.utils.checkpoint import checkpoint
+
+from stoke_like.errors import StokeError
+from stoke_like.model.blocks import named_blocks, repeated_blocks
+
+
+def checkpoint_activations(
+    module: nn.Module, blocks: bool | Sequence[type], undo: ExitStack
+) -> None:
+    if isinstance(blocks, bool):
+        chosen = repeated_blocks(module)
+    else:
+        chosen = named_blocks(module, blocks, "activation_checkpointing")
+    if not chosen:
+        raise StokeError(
+            "activation_checkpointing=True found no repeated blocks in the model. Name their "
+            "classes, as in activation_checkpointing=[MyBlock]."
+        )
+    for block in chosen.values():
+        if hasattr(type(block), "gradient_checkpointing"):
+            _switch_on_in_hugging_face(block, undo)
+        else:
+            _replace_forward(block, _Checkpointed(block), undo)
+
+
+def _switch_on_in_hugging_face(layer: nn.Module, undo: ExitStack) -> None:
+    """Its layers must know: they write to the key-value cache unless they are checkpointed."""
+    undo.callback(setattr, layer, "gradient_checkpointing", layer.gradient_checkpointing)
+    vars(layer).update(
+        gradient_checkpointing=True, _gradient_checkpointing_func=_Checkpointed(layer).run
+    )
+
+
+def compile_forward(module: nn.Module, options: dict[str, Any], undo: ExitStack) -> None:
+    """Only the forward: the hooks of a backend stay outside the graph, and cannot break it."""
+    _replace_forward(module, _Compiled(module.forward, options), undo)
+
+
+def _replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
+    attributes = vars(module)
+    if "forward" in attributes:
+        undo.callback(attributes.update, forward=attributes["forward"])
+    else:
+        undo.callback(attributes.pop, "forward", None)
+    attributes["forward"] = forward
+
+
+class _Compiled:
+    def __init__(self, forward: Callable[..., Any], options: dict[str, Any]) -> None:
+        self.__wrapped__ = forward
+        self._compiled = torch.compile(forward, **options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
+        """A copy of the model must not run the original's compiled code."""
+        return copy.deepcopy(self.__wrapped__, memo)
+
+
+class _Checkpointed:
+    def __init__(self, block: nn.Module) -> None:
+        self.__wrapped__ = block.forward
+        self._block = block
+        self._norms = [layer for layer in block.modules() if isinstance(layer, _NormBase)]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self.__wrapped__, *args, **kwargs)
+
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        extra = {} if torch.compiler.is_compiling() else {"context_fn": self._contexts}
+        return checkpoint(
+            lambda *inputs: forward(*inputs, **kwargs), *args, use_reentrant=False, **extra
+        )
+
+    def _contexts(self) -> tuple[Any, Any]:
+        frozen = [p for p in self._block.parameters() if not p.requires_grad]
+        return contextlib.nullcontext(), _Reusable(lambda: self._as_first_run(frozen))
+
+    @contextlib.contextmanager
+    def _as_first_run(self, frozen: list[nn.Parameter]) -> Iterator[None]:
+        """The second run has the first one's frozen parameters, and counts in no statistics."""
+        thawed = [parameter for parameter in frozen if parameter.requires_grad]
+        statistics = [(norm, dict(norm.named_buffers(recurse=False))) for norm in self._norms]
+        for parameter in thawed:
+            parameter.requires_grad_(False)
+        for norm, buffers in statistics:
+            for name, buffer in buffers.items():
+                setattr(norm, name, buffer.clone())
+        try:
+            yield
+        finally:
+            for parameter in thawed:
+                parameter.requires_grad_(True)
+            for norm, buffers in statistics:
+                for name, buffer in buffers.items():
+                    setattr(norm, name, buffer)
+
+
+class _Reusable:
+    """A graph that is kept is recomputed once for each backward."""
+
+    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._context = context
+        self._stack = ExitStack()
+
+    def __enter__(self) -> None:
+        self._stack.enter_context(self._context())
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()

@@ -1,0 +1,101 @@
+"""Values for a model that was built on the meta device, one layer at a time."""
+
+import copy
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from stoke_like.errors import StokeError
+
+
+class MetaValues:
+    """Runs the model's own initializers on a twin in which one layer at a time is real.
+
+    A layer's values depend on the seed and its name alone, so they are the same on every rank
+    and under every backend, in whatever order the layers are asked for.
+    """
+
+    def __init__(self, module: nn.Module, seed: int) -> None:
+        real = [t for t in (*module.parameters(), *module.buffers()) if not t.is_meta]
+        self._twin = copy.deepcopy(module, {id(t): _like(t, t.to("meta")) for t in real})
+        self._seed = seed
+        self._layer: str | None = None
+        self._values: dict[str, Tensor] = {}
+
+    def take(self, name: str) -> Tensor:
+        layer, _, attribute = name.rpartition(".")
+        if layer != self._layer or attribute not in self._values:
+            self._values.clear()
+            self._layer, self._values = layer, self._initialize(layer)
+        value = self._values.pop(attribute)
+        if value.is_meta or _has_blanks(value):
+            owner = type(self._twin.get_submodule(layer)).__name__
+            raise StokeError(
+                f"{name!r} is on the meta device and nothing gives it a value. Set it in a "
+                f"reset_parameters() method of {owner}, or create it on the CPU."
+            )
+        return value
+
+    @torch.no_grad()
+    def _initialize(self, name: str) -> dict[str, Tensor]:
+        layer = self._twin.get_submodule(name)
+        originals = dict(layer.named_parameters(recurse=False))
+        originals |= dict(layer.named_buffers(recurse=False))
+        blanks = {key: _like(tensor, _blank(tensor)) for key, tensor in originals.items()}
+        versions = {key: tensor._version for key, tensor in blanks.items()}
+        for key, tensor in blanks.items():
+            setattr(layer, key, tensor)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._seed + zlib.crc32(name.encode()))
+            for initialize in self._initializers(name):
+                initialize()
+        values = {key: getattr(layer, key) for key in originals}
+        for key, tensor in originals.items():
+            unwritten = values[key] is blanks[key] and blanks[key]._version == versions[key]
+            if unwritten and tensor.dtype == torch.bool:
+                values[key] = tensor
+            setattr(layer, key, tensor)
+        return {key: value.detach() for key, value in values.items()}
+
+    def _initializers(self, name: str) -> Iterator[Callable[[], object]]:
+        """From the layer outwards, as constructors run: an outer module may redo an inner one."""
+        parts = name.split(".") if name else []
+        path = [self._twin.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1)]
+        for index, module in enumerate(path):
+            for method in ("reset_parameters", "_reset_parameters"):
+                if hasattr(module, method):
+                    yield getattr(module, method)
+            # Hugging Face's and nanoGPT's convention: the model initializes each of its layers.
+            if callable(init_weights := getattr(type(module), "_init_weights", None)):
+                inner = path[: index + 1]
+                if any(hasattr(type(m), "_init_weights") for m in inner[:-1]):
+                    continue
+                if init_weights.__code__.co_argcount == 1 and not hasattr(module, "config"):
+                    yield partial(init_weights, module)
+                else:
+                    yield from (partial(module._init_weights, m) for m in inner)  # type: ignore[operator]
+
+
+def _like(tensor: Tensor, value: Tensor) -> Tensor:
+    is_parameter = isinstance(tensor, nn.Parameter)
+    return nn.Parameter(value.detach(), tensor.requires_grad) if is_parameter else value
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    """A tensor in which what no initializer has written can be told afterwards."""
+    blank = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if tensor.dtype == torch.bool:
+        return blank
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    return blank.fill_(torch.nan if inexact else torch.iinfo(tensor.dtype).max)
+
+
+def _has_blanks(tensor: Tensor) -> bool:
+    if tensor.dtype == torch.bool or not tensor.numel():
+        return False
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    return bool((tensor == torch.iinfo(tensor.dtype).max).all())

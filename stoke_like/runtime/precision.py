@@ -1,0 +1,144 @@
+"""Which types the model computes in."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from stoke_like.runtime.nests import map_tensors
+from stoke_like.status import StokeStatus
+
+NO_CONTEXT = contextlib.nullcontext()
+
+
+@attrs.frozen
+class Precision:
+    """`low` is the 16-bit type, if any. With `half_model` the module itself is held in it."""
+
+    device_type: str
+    low: torch.dtype | None
+    half_model: bool = False
+    output_dtype: torch.dtype | None = None
+
+    @classmethod
+    def of(cls, status: StokeStatus, device: torch.device) -> "Precision":
+        name = status.precision
+        low = {"fp32": None, "bf16": torch.bfloat16}.get(name, torch.float16)
+        output = status.apex_config.cast_model_outputs if status.is_fp16_apex else None
+        if name == "apex_O2":
+            output = output or torch.float32
+        return cls(device.type, low, name in ("apex_O2", "deepspeed_fp16"), output)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return NO_CONTEXT if self.low is None else torch.autocast(self.device_type, self.low)
+
+    def loss_autocast(self) -> AbstractContextManager[Any]:
+        """Outputs that were cast to fp32 for the loss are meant to stay so."""
+        return NO_CONTEXT if self.output_dtype == torch.float32 else self.autocast()
+
+    def install(self, module: nn.Module, undo: ExitStack) -> None:
+        """Make every call of `module` run in this precision, whoever makes it.
+
+        Hooks on the module, because DeepSpeed's engine switches an outer autocast off.
+        """
+        if self.half_model:
+            cast_inputs = partial(_cast_inputs, self.low)
+            undo.enter_context(module.register_forward_pre_hook(cast_inputs, with_kwargs=True))
+        elif self.low is not None:
+            around_forward(module, _Autocast(self), undo)
+        if self.output_dtype is not None:
+            cast_outputs = partial(_cast_outputs, self.output_dtype)
+            undo.enter_context(module.register_forward_hook(cast_outputs))
+
+
+@attrs.frozen
+class _Autocast:
+    precision: Precision
+
+    def __call__(self, module: nn.Module) -> AbstractContextManager[Any]:
+        return self.precision.autocast()
+
+
+def cast_floats(nest: Any, dtype: torch.dtype | None) -> Any:
+    return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, nest)
+
+
+def _cast_inputs(dtype: torch.dtype | None, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return cast_floats((args, kwargs), dtype)
+
+
+def _cast_outputs(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> Any:
+    return cast_floats(output, dtype)
+
+
+class _Around:
+    """A pair of hooks. A class, not closures, so that the module can be copied and pickled."""
+
+    def __init__(self, context: Callable[[nn.Module], AbstractContextManager[Any]]) -> None:
+        self._context = context
+        self._open: list[AbstractContextManager[Any]] = []
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        context = self._context(module)
+        context.__enter__()
+        self._open.append(context)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._open:
+            self._open.pop().__exit__(None, None, None)
+
+
+def around_forward(
+    module: nn.Module,
+    context: Callable[[nn.Module], AbstractContextManager[Any]],
+    undo: ExitStack,
+) -> None:
+    """Run each forward of `module` inside `context(module)`, within the hooks it has so far."""
+    around = _Around(context)
+    undo.enter_context(module.register_forward_pre_hook(around.enter))
+    undo.enter_context(module.register_forward_hook(around.leave, prepend=True, always_call=True))
+
+
+@attrs.define
+class Shadow:
+    """While open, the module's attributes `names` read as `change(parameter)`."""
+
+    names: Sequence[str]
+    change: Callable[[Tensor], Tensor]
+    module: nn.Module
+    _before: dict[str, Any] = attrs.field(init=False, factory=dict)
+
+    def __enter__(self) -> None:
+        attributes = vars(self.module)
+        self._before = {name: attributes[name] for name in self.names if name in attributes}
+        attributes.update({name: self.change(getattr(self.module, name)) for name in self.names})
+
+    def __exit__(self, *error: object) -> None:
+        for name in self.names:
+            del vars(self.module)[name]
+        vars(self.module).update(self._before)
+
+
+def norm_layers(module: nn.Module) -> list[tuple[nn.Module, list[str]]]:
+    """The normalization layers of `module`, each with the names of its parameters."""
+    return [
+        (layer, names)
+        for layer in module.modules()
+        if any(kind.__name__.endswith("Norm") for kind in type(layer).__mro__)
+        and (names := [name for name, _ in layer.named_parameters(recurse=False)])
+    ]
+
+
+def keep_in_fp32(layers: list[tuple[nn.Module, list[str]]], undo: ExitStack) -> None:
+    """Let layers whose parameters are gathered in 16 bits see them as fp32.
+
+    Norm kernels refuse 16-bit weights beside fp32 statistics or inputs, and autocast does not
+    step in on the CPU.
+    """
+    for layer, names in layers:
+        around_forward(layer, partial(Shadow, names, torch.Tensor.float), undo)

@@ -1,0 +1,102 @@
+"""The process group: joined or started for the first Stoke, and released by the last."""
+
+import atexit
+import itertools
+import os
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+import torch.distributed as dist
+
+from stoke_like.runtime.communicator import Communicator, transport_timeout
+from stoke_like.runtime.lockstep import Lockstep
+from stoke_like.status import StokeStatus
+
+
+def pick_device(status: StokeStatus) -> torch.device:
+    if not status.gpu:
+        return torch.device("cpu")
+    launched = status.ranks.launcher != "none"
+    chosen = status.device_index
+    device = torch.device("cuda", chosen if launched or chosen else torch.cuda.current_device())
+    torch.cuda.set_device(device)
+    return device
+
+
+class Session:
+    """One process group's lifetime, shared by the Stoke objects that coexist."""
+
+    _current: ClassVar["Session | None"] = None
+    _generations: ClassVar = itertools.count()
+    # Outlives the group, so that a later group does not race the others for the same port.
+    _store: ClassVar[dist.Store | None] = None
+
+    def __init__(self, status: StokeStatus, open_store: Callable[[StokeStatus], dist.Store]):
+        # The launcher's store survives a restart, with the last attempt's keys in it.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        prefix = f"stoke_like/{attempt}/{next(self._generations)}"
+        timeout = transport_timeout(status.timeout)
+        self._owns_group = not dist.is_initialized()
+        if self._owns_group:
+            store = Session._store = Session._store or open_store(status)
+            dist.init_process_group(
+                status.process_group_backend,
+                store=dist.PrefixStore(f"{prefix}/group", store),
+                rank=status.ranks.rank,
+                world_size=status.ranks.world_size,
+                timeout=timeout,
+            )
+        else:
+            store = dist.distributed_c10d._get_default_store()
+        assert dist.group.WORLD is not None
+        self._group: dist.ProcessGroup = dist.group.WORLD
+        self._host_group = self._group
+        if "cpu:" not in dist.get_backend_config():
+            self._host_group = dist.new_group(backend="gloo", timeout=timeout)
+        self.store = dist.PrefixStore(prefix, store)
+        self._lockstep = None
+        if self._group.size() > 1:
+            self._lockstep = Lockstep(self.store, self._group.rank(), self._group.size())
+        self._users = 0
+        self._labels = itertools.count(1)
+        atexit.register(self._end)
+
+    @classmethod
+    def acquire(
+        cls, status: StokeStatus, open_store: Callable[[StokeStatus], dist.Store]
+    ) -> "Session":
+        if cls._current is not None and cls._current._group is not dist.group.WORLD:
+            cls._current._end()
+        if cls._current is None:
+            cls._current = cls(status, open_store)
+        cls._current._users += 1
+        return cls._current
+
+    def communicator(self, device: torch.device, timeout: float) -> Communicator:
+        number = next(self._labels)
+        return Communicator(
+            device,
+            self._group,
+            self._host_group,
+            lockstep=self._lockstep,
+            timeout=timeout,
+            label="" if number == 1 else f" of Stoke number {number}",
+        )
+
+    def release(self) -> None:
+        self._users -= 1
+        if self._users == 0 and Session._current is self:
+            self._end()
+
+    def _end(self) -> None:
+        Session._current = None
+        atexit.unregister(self._end)
+        if self._lockstep is not None:
+            self._lockstep.close()
+        if self._group is not dist.group.WORLD:
+            return
+        if self._owns_group:
+            dist.destroy_process_group()
+        elif self._host_group is not self._group:
+            dist.destroy_process_group(self._host_group)

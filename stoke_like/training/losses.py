@@ -1,0 +1,118 @@
+"""The loss functions, and this rank's recent losses, which stay on the device until read."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoke_like.errors import StokeError
+
+_FOLD_EVERY = 256
+
+
+class LossFunctions:
+    """None, one, or a list whose members all get the same arguments."""
+
+    def __init__(self, given: Callable[..., Any] | Sequence[Callable[..., Any]] | None) -> None:
+        several = isinstance(given, (list, tuple))
+        self.given: Any = list(given) if isinstance(given, (list, tuple)) else given
+        self._functions = self.given if several else [] if given is None else [given]
+        self.width = len(self._functions) if several else None
+        if self.width == 0 or not all(map(callable, self._functions)):
+            raise TypeError(f"loss must be a callable, a list of them, or None; got {given!r}.")
+
+    def __call__(self, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]]:
+        """What the user gets, and the same as a list if it is fit to be tracked."""
+        if not self._functions:
+            raise StokeError(
+                "This Stoke has no loss function. Pass loss=... to Stoke, or compute the loss "
+                "yourself and hand it to s.backward()."
+            )
+        values = [function(*args, **kwargs) for function in self._functions]
+        scalars = all(isinstance(value, Tensor) and value.numel() == 1 for value in values)
+        return values[0] if self.width is None else values, values if scalars else []
+
+
+class LossTracker:
+    """`width` is the length of a list of losses, or None for a single one."""
+
+    def __init__(self, ema_weight: float, width: int | None) -> None:
+        self._ema_weight = ema_weight
+        self._width = width
+        self.reset()
+
+    def reset(self) -> None:
+        self._last: Sequence[Tensor] = ()
+        self._pending: list[Sequence[Tensor]] = []
+        self._ema: Tensor | None = None
+        self._accumulated: Tensor | None = None
+        self._window_start = self._window_count = 0
+        self._awaiting_backward = 0
+
+    def record(self, losses: Sequence[Tensor], *, training: bool) -> None:
+        """Evaluation shows in `last` alone."""
+        if training and len(self._pending) >= _FOLD_EVERY:
+            self._fold()
+        self._last = [loss.detach() for loss in losses]
+        if training:
+            self._pending.append(self._last)
+            self._awaiting_backward += 1
+
+    def confirm(self, losses: Sequence[Tensor], *, counts: bool) -> None:
+        """At a backward: adopt a loss that was computed elsewhere, or forget one of weight 0."""
+        if not counts:
+            del self._pending[max(0, len(self._pending) - self._awaiting_backward) :]
+        elif not self._awaiting_backward and len(losses) == (self._width or 1):
+            self.record(losses, training=True)
+        self._awaiting_backward = 0
+
+    def new_window(self) -> None:
+        self._accumulated, self._window_count = None, 0
+        self._window_start = len(self._pending)
+
+    def reset_ema(self) -> None:
+        self._fold()
+        self._ema = None
+
+    @property
+    def last(self) -> Any:
+        return self.in_form(self._numbers(_stack(self._last) if self._last else None))
+
+    @property
+    def ema(self) -> Any:
+        self._fold()
+        return self.in_form(self._numbers(self._ema))
+
+    @property
+    def accumulated(self) -> tuple[list[float], int]:
+        """The sums of the window's losses, and how many were added up."""
+        self._fold()
+        return self._numbers(self._accumulated), self._window_count
+
+    def in_form(self, numbers: list[float]) -> Any:
+        return numbers[0] if self._width is None else numbers
+
+    def _fold(self) -> None:
+        if not self._pending:
+            return
+        values = _stack([loss for row in self._pending for loss in row]).view(
+            len(self._pending), -1
+        )
+        in_window = values[self._window_start :].sum(0)
+        self._accumulated = in_window + (0 if self._accumulated is None else self._accumulated)
+        self._window_count += len(values[self._window_start :])
+        keep = 1 - self._ema_weight
+        ages = torch.arange(len(values) - 1, -1, -1, dtype=values.dtype, device=values.device)
+        # The first value is taken as it is, which is the same as starting from it.
+        start = values[0] if self._ema is None else self._ema.to(values.device)
+        self._ema = start * keep ** len(values) + self._ema_weight * keep**ages @ values
+        self._pending, self._window_start = [], 0
+
+    def _numbers(self, values: Tensor | None) -> list[float]:
+        return [0.0] * (self._width or 1) if values is None else values.tolist()
+
+
+def _stack(losses: Sequence[Tensor]) -> Tensor:
+    device = losses[0].device
+    return torch.stack([loss.reshape(()).to(device, torch.float64) for loss in losses])

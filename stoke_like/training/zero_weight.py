@@ -1,0 +1,34 @@
+"""A backward that runs, because the other ranks' do, but adds nothing."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+
+@contextlib.contextmanager
+def gradients_zeroed(losses: Sequence[Tensor]) -> Iterator[None]:
+    """Multiplying the loss by 0 is not enough: the mean of nothing sends NaN down the graph.
+
+    So gradients are replaced where they would land, and where they enter a custom function,
+    which may run a backward of its own or talk to other ranks.
+    """
+    seen: set[Any] = set()
+    waiting = [loss.grad_fn for loss in losses]
+    with contextlib.ExitStack() as hooks:
+        while waiting:
+            node = waiting.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            waiting.extend(child for child, _ in node.next_functions)
+            if hasattr(node, "variable") or isinstance(node, BackwardCFunction):
+                hooks.enter_context(node.register_prehook(_zeros))
+        yield
+
+
+def _zeros(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if g is None else torch.zeros_like(g) for g in gradients)

@@ -1,0 +1,152 @@
+"""What a case works with: a Stoke on the backend under test, and plain torch beside it."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from contract.models import INPUTS, OUTPUTS, Net
+from stoke_like import ClipGradConfig, ClipGradNormConfig, Stoke, StokeError
+from stoke_like.status import BACKENDS
+
+TOLERANCE = 1e-5
+BATCH = 4
+
+
+def sgd(model):
+    """Adam, like an active norm clip, would hide a gradient of the wrong size."""
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, weight_decay=0.05)
+
+
+def adamw_in_groups(model):
+    matrices = [p for p in model.parameters() if p.ndim > 1]
+    others = [p for p in model.parameters() if p.ndim <= 1]
+    groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0, "lr": 0.003}]
+    return torch.optim.AdamW(groups, lr=0.01, weight_decay=0.1, eps=1e-6)
+
+
+def decay(optimizer):
+    return torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=10)
+
+
+def mse(model, x, y, rank):
+    return F.mse_loss(model(x).float(), y)
+
+
+def distance(first, second):
+    squares = [(first[key].cpu().double() - second[key].cpu()).square().sum() for key in first]
+    return float(sum(squares).sqrt())
+
+
+class Job(contextlib.ExitStack):
+    def __init__(self, backend, folder):
+        super().__init__()
+        self.backend, self.info, self.folder = backend, BACKENDS[backend], folder
+        self.rank, self.world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        on_gpu = os.environ.get("STOKE_GPU") == "1"
+        self.device = torch.device("cuda", self.rank) if on_gpu else torch.device("cpu")
+        # Convolutions would otherwise be rounded to ten bits on recent GPUs.
+        torch.backends.cudnn.allow_tf32 = False
+
+    def model(self, build=Net, seed=0):
+        torch.manual_seed(seed)
+        return build()
+
+    def stoke(self, model=None, optimizer=sgd, **options):
+        options = {"batch_size_per_device": BATCH, "verbose": False, "timeout": 60} | options
+        model = self.model() if model is None else model
+        return self.enter_context(Stoke(model, optimizer, backend=self.backend, **options))
+
+    def samples(self, count, seed=0):
+        generator = torch.Generator().manual_seed(seed)
+        x = torch.randn(count, INPUTS, generator=generator)
+        return x.to(self.device), torch.randn(count, OUTPUTS, generator=generator).to(self.device)
+
+    def windows(self, lengths, size=lambda step, rank: BATCH):
+        """For each window, for each micro-step, each rank's (x, y)."""
+        steps = iter(range(sum(lengths)))
+        return [
+            [
+                [self.samples(size(step, rank), 100 * step + rank) for rank in range(self.world)]
+                for step in [next(steps) for _ in range(length)]
+            ]
+            for length in lengths
+        ]
+
+    def train(self, s, windows, loss=mse, weighted=False):
+        results = []
+        for window in windows:
+            for batches in window:
+                x, y = batches[self.rank]
+                s.backward(loss(s.model, x, y, self.rank), weight=len(x) if weighted else None)
+                result = s.step()
+            results.append(result if len(window) == s.grad_accum else s.flush())
+        return results
+
+    def plain(self, model, windows, loss=mse, optimizer=sgd, grad_clip=None, scheduler=None):
+        """Plain torch in one process. Returns the gradient norms before clipping."""
+        model.to(self.device)
+        optimizer, norms = optimizer(model), []
+        scheduler = scheduler and scheduler(optimizer)
+        for window in windows:
+            parts = [(*batch, rank) for batches in window for rank, batch in enumerate(batches)]
+            x, y = (torch.cat([part[index] for part in parts]) for index in (0, 1))
+            optimizer.zero_grad()
+            if loss is mse:
+                mse(model, x, y, 0).backward()
+            else:
+                sum(loss(model, *p) * len(p[0]) / len(x) for p in parts if len(p[0])).backward()
+            if isinstance(grad_clip, ClipGradNormConfig):
+                norm = torch.nn.utils.clip_grad_norm_(
+                    model.parameters(), grad_clip.max_norm, grad_clip.norm_type
+                )
+                norms.append(float(norm))
+            elif isinstance(grad_clip, ClipGradConfig):
+                torch.nn.utils.clip_grad_value_(model.parameters(), grad_clip.clip_value)
+            optimizer.step()
+            if scheduler:
+                scheduler.step()
+        return norms
+
+    def compare(
+        self, build=Net, windows=None, loss=mse, optimizer=sgd, weighted=False, **options
+    ):
+        """Train both ways, and require the same weights. Returns the Stoke."""
+        windows = windows or self.windows([options.get("grad_accum_steps", 1)] * 4)
+        s = self.stoke(self.model(build), optimizer, **options)
+        results = self.train(s, windows, loss, weighted)
+        model = self.model(build)
+        clip, scheduler = options.get("grad_clip"), options.get("scheduler")
+        norms = self.plain(model, windows, loss, optimizer, clip, scheduler)
+        assert all(results) and s.optimizer_steps == len(windows)
+        if norms:
+            assert [result.grad_norm for result in results] == pytest.approx(norms, rel=1e-4)
+        self.same_weights(s, model)
+        assert distance(model.state_dict(), self.model(build).state_dict()) > 100 * TOLERANCE
+        return s
+
+    def weights(self, s):
+        return s.broadcast(s.full_state_dict())
+
+    def same_weights(self, s, model):
+        expected = {key: value.cpu() for key, value in model.state_dict().items()}
+        got = self.weights(s)
+        assert list(got) == list(expected)
+        torch.testing.assert_close(dict(got), expected, atol=TOLERANCE, rtol=0)
+        # What each rank computes with, and not only the masters.
+        if isinstance(model, Net):
+            x, _ = self.samples(3, seed=77)
+            s.model_access.eval()
+            with torch.no_grad():
+                torch.testing.assert_close(s.model(x), model.eval()(x), atol=1e-4, rtol=0)
+            s.model_access.train()
+            model.train()
+
+    def refused(self, *words):
+        """Expect an error on every rank that has all these words."""
+        return pytest.raises(StokeError, match="(?s)" + "".join(f"(?=.*{w})" for w in words))
+
+    def refused_if(self, condition, *words):
+        return self.refused(*words) if condition else contextlib.nullcontext()

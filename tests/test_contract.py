@@ -1,0 +1,44 @@
+"""Every case of tests/contract on every backend."""
+
+import pytest
+import torch
+from contract.registry import load_cases
+from contract.running import Outcomes
+
+from stoke_like.status import BACKENDS
+
+GPUS = torch.cuda.device_count()
+
+
+def combinations(gpu):
+    for backend, info in BACKENDS.items():
+        for name, case in load_cases().items():
+            if not case.applies(info):
+                continue
+            if info.distributed is None:
+                sizes = [1]
+            else:
+                sizes = [max(GPUS, 1)] if gpu else [2, 3] if case.on_three else [2]
+            for ranks in sizes:
+                yield pytest.param((backend, name, ranks, gpu), id=f"{backend}-{ranks}-{name}")
+
+
+@pytest.fixture(scope="session")
+def outcomes(request, tmp_path_factory):
+    parameters = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
+    selected = [params["contract"] for params in parameters if "contract" in params]
+    return Outcomes(selected, lambda: tmp_path_factory.mktemp("contract"))
+
+
+@pytest.mark.parametrize("contract", list(combinations(gpu=False)))
+def test_on_the_cpu(contract, outcomes):
+    if error := outcomes.error(contract):
+        pytest.fail(error, pytrace=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not GPUS, reason="needs a CUDA device")
+@pytest.mark.parametrize("contract", list(combinations(gpu=True)))
+def test_on_cuda(contract, outcomes):
+    if error := outcomes.error(contract):
+        pytest.fail(error, pytrace=False)
