@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from stoke_like.errors import StokeError
 
@@ -40,9 +39,14 @@ def apply_(tensor: _T, initializer: Callable[..., object], /, *args: Any, **kwar
                 "built on the meta device, in its module's reset_parameters()."
             )
     with torch.no_grad():
-        if not isinstance(tensor, DTensor):
+        if not hasattr(tensor, "device_mesh"):
             initializer(tensor, *args, **kwargs)
-        elif not tensor.is_meta and tensor.device_mesh.get_coordinate() is not None:
+            return tensor
+        # Importing it takes most of a second, and whoever has a DTensor has paid for that.
+        from torch.distributed.tensor import DTensor, distribute_tensor
+
+        assert isinstance(tensor, DTensor)
+        if not tensor.is_meta and tensor.device_mesh.get_coordinate() is not None:
             # Gathered, because an initializer may keep or scale the present values.
             whole = tensor.full_tensor().detach().clone(memory_format=torch.contiguous_format)
             # On every rank, so that a bad argument raises everywhere and leaves no rank waiting.

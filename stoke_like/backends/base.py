@@ -45,6 +45,8 @@ class Backend(abc.ABC):
     #: How the optimizer's work is divided among ranks.
     divides: ClassVar[Literal["nothing", "tensors", "elements"]] = "nothing"
     sparse_gradients: ClassVar[bool] = False
+    #: Whether parameters may keep a layout such as channels-last.
+    keeps_strides: ClassVar[bool] = False
     open_store = staticmethod(rendezvous.open_store)
 
     def __init__(self, setup: Setup) -> None:
@@ -92,6 +94,10 @@ class Backend(abc.ABC):
 
     def publish(self) -> None:
         """Bring the module up to date after the masters were written to."""
+        self.release()
+
+    def release(self) -> None:
+        """Drop any gathered copies of the parameters."""
 
     def unsharded(self) -> AbstractContextManager[None]:
         """The whole model on every rank, with forwards that do not communicate."""

@@ -14,6 +14,9 @@ from stoke_like.errors import StokeError
 from stoke_like.runtime.nests import tensors_in
 from stoke_like.runtime.precision import keep_in_fp32, norm_layers
 
+# Forwards whose backward may still come, after another backward.
+_SPANS_KEPT = 256
+
 
 class Gathering(Backend):
     """Forwards and backwards gather parameters, so all ranks must run the same ones."""
@@ -26,6 +29,8 @@ class Gathering(Backend):
         self._norms = norm_layers(setup.module)
         self._whole = False
         self._depth = 0
+        #: The autograd sequence numbers of the nodes that each recent forward made.
+        self._spans: list[range] = []
         super().__init__(setup)
         self.shard_group = self.communicator.group
 
@@ -41,6 +46,7 @@ class Gathering(Backend):
         return output
 
     def backward(self, loss: Tensor, *, closes_window: bool) -> None:
+        self._refuse_use_outside_forward(loss)
         with self.communicator.call("backward()"):
             self._backward(loss)
             self._note("the end of the backward")
@@ -91,10 +97,37 @@ class Gathering(Backend):
     @contextlib.contextmanager
     def _inside(self, _: object = None) -> Iterator[None]:
         self._depth += 1
+        first = torch.autograd._get_sequence_nr()
         try:
             yield
         finally:
             self._depth -= 1
+            if torch.is_grad_enabled():
+                self._spans.append(range(first, torch.autograd._get_sequence_nr()))
+
+    def _refuse_use_outside_forward(self, loss: Tensor) -> None:
+        """Walks only the part of the graph that no forward of ours has made."""
+        spans, self._spans = self._spans, self._spans[-_SPANS_KEPT:]
+        seen: set[Any] = set()
+        waiting: list[Any] = [loss.grad_fn]
+        while waiting:
+            node = waiting.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            if hasattr(node, "variable"):
+                self._refuse_if_ours(node.variable)
+            elif not any(node._sequence_nr() in span for span in reversed(spans)):
+                waiting.extend(child for child, _ in node.next_functions)
+
+    def _refuse_if_ours(self, tensor: Tensor) -> None:
+        for name, leaf in zip(self.watch.names, self.leaves, strict=True):
+            if leaf is tensor:
+                raise StokeError(
+                    f"The loss uses parameter {name!r} outside s.model(), where "
+                    f"{self.status.backend} has only a shard of it. Compute that term in the "
+                    f"model's forward, or for an L2 penalty use the optimizer's weight_decay."
+                )
 
     def _refuse_calls_from_outside(self, layers: Iterable[tuple[str, nn.Module]]) -> None:
         for name, layer in layers:

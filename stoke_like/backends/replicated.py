@@ -13,6 +13,8 @@ from stoke_like.backends.shard import Shard
 class Replicated(Backend):
     """Gradients pile up locally, and are reduced once a window."""
 
+    keeps_strides = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         setup.weights.place_all()

@@ -97,7 +97,12 @@ class Run:
             seed_everything(rank_seed(status.seed, communicator.rank))
         self.precision = Precision.of(status, communicator.device)
         self.layout = Layout(module)
-        weights = InitialWeights(module, communicator, widen=self.precision.low is not None)
+        weights = InitialWeights(
+            module,
+            communicator,
+            widen=self.precision.low is not None,
+            contiguous=not kind.keeps_strides,
+        )
         self._synchronize_batch_norm(module)
         if status.activation_checkpointing:
             checkpoint_activations(module, status.activation_checkpointing, self.undo)
@@ -108,7 +113,7 @@ class Run:
             _owners.update(dict.fromkeys(self._layers))
         #: The names of the parameters in each of the optimizer's groups.
         self.groups = bind(optimizer, self.layout, self.backend.shards)
-        self.changes = ChangeGuard(module, self.backend.mirrors)
+        self.changes = ChangeGuard(module, self.backend.mirrors, self.backend.release)
 
     def _synchronize_batch_norm(self, module: nn.Module) -> None:
         """All layers if the config asks for it, and always those that torch has converted."""

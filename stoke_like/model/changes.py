@@ -1,6 +1,6 @@
 """Noticing a model that was changed after it was wrapped."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,10 +12,11 @@ class ChangeGuard:
     """One pass over a few lists per update.
 
     `mirrors` are parameters that the backend overwrites from master weights, so that an edit
-    of one would be lost.
+    of one would be lost. `release` undoes a backend's own, passing changes.
     """
 
-    def __init__(self, module: nn.Module, mirrors: Mapping[str, Tensor]) -> None:
+    def __init__(self, module: nn.Module, mirrors: Mapping[str, Tensor], release: Callable[[], None]) -> None:
+        self._release = release
         self._module = module
         self._parameters = dict(module.named_parameters())
         self._frozen = {name: p for name, p in self._parameters.items() if not p.requires_grad}
@@ -53,6 +54,7 @@ class ChangeGuard:
         self._ids = list(map(id, self._members))
 
     def _check_parameters(self) -> None:
+        self._release()
         now = dict(self._module.named_parameters())
         for name in [*now, *self._parameters]:
             if now.get(name) is not self._parameters.get(name):

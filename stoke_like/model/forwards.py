@@ -27,15 +27,17 @@ def checkpoint_activations(
             "activation_checkpointing=True found no repeated blocks in the model. Name their "
             "classes, as in activation_checkpointing=[MyBlock]."
         )
+    native = {b for b in chosen.values() if hasattr(type(b), "gradient_checkpointing")}
     for block in chosen.values():
-        if hasattr(type(block), "gradient_checkpointing"):
-            _switch_on_in_hugging_face(block, undo)
-        else:
+        if block not in native:
             _replace_forward(block, _Checkpointed(block), undo)
+    for layer in module.modules() if native else ():
+        if hasattr(layer, "gradient_checkpointing") and not native.isdisjoint(layer.modules()):
+            _switch_on_in_hugging_face(layer, undo)
 
 
 def _switch_on_in_hugging_face(layer: nn.Module, undo: ExitStack) -> None:
-    """Its layers must know: they write to the key-value cache unless they are checkpointed."""
+    """A block and the model around it must know, or the key-value cache is written twice."""
     undo.callback(setattr, layer, "gradient_checkpointing", layer.gradient_checkpointing)
     vars(layer).update(
         gradient_checkpointing=True, _gradient_checkpointing_func=_Checkpointed(layer).run

@@ -12,7 +12,10 @@ from stoke_like.runtime.communicator import Communicator
 class InitialWeights:
     """A sharding backend asks for a few parameters at a time, and shards them before the next."""
 
-    def __init__(self, module: nn.Module, communicator: Communicator, *, widen: bool) -> None:
+    def __init__(
+        self, module: nn.Module, communicator: Communicator, *, widen: bool, contiguous: bool
+    ) -> None:
+        self._contiguous = contiguous
         self._module = module
         self._communicator = communicator
         self._widen = widen
@@ -33,6 +36,8 @@ class InitialWeights:
             value = self._on_device(name, parameter.data)
             if self._widen and parameter.requires_grad and value.element_size() < 4:
                 value = value.float()
+            if self._contiguous:
+                value = value.contiguous()
             parameter.grad = None
             if parameter.is_meta:
                 real = nn.Parameter(value, parameter.requires_grad)

@@ -97,11 +97,15 @@ def around_forward(
     module: nn.Module,
     context: Callable[[nn.Module], AbstractContextManager[Any]],
     undo: ExitStack,
+    *,
+    outermost: bool = False,
 ) -> None:
-    """Run each forward of `module` inside `context(module)`, within the hooks it has so far."""
+    """Run each forward of `module` in `context(module)`, inside or outside its hooks so far."""
     around = _Around(context)
-    undo.enter_context(module.register_forward_pre_hook(around.enter))
-    undo.enter_context(module.register_forward_hook(around.leave, prepend=True, always_call=True))
+    undo.enter_context(module.register_forward_pre_hook(around.enter, prepend=outermost))
+    undo.enter_context(
+        module.register_forward_hook(around.leave, prepend=not outermost, always_call=True)
+    )
 
 
 @attrs.define

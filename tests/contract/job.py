@@ -45,6 +45,7 @@ class Job(contextlib.ExitStack):
         super().__init__()
         self.backend, self.info, self.folder = backend, BACKENDS[backend], folder
         self.rank, self.world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.shards_parameters = self.info.stage == 3
         on_gpu = os.environ.get("STOKE_GPU") == "1"
         self.device = torch.device("cuda", self.rank) if on_gpu else torch.device("cpu")
         # Convolutions would otherwise be rounded to ten bits on recent GPUs.

@@ -2,6 +2,7 @@
 then be out of step, and the test launches the rest anew.
 """
 
+import gc
 import json
 import os
 import sys
@@ -26,6 +27,10 @@ def main(folder):
                     cases[name].run(job)
             except BaseException:
                 error = f"rank {rank}:\n{traceback.format_exc()}"
+            # DeepSpeed collects garbage often, and need not look at the libraries each time.
+            if number == 0:
+                gc.collect()
+                gc.freeze()
             print(json.dumps([error, time.monotonic() - start]), file=results, flush=True)
             if error:
                 os._exit(1)

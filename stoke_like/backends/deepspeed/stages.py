@@ -14,6 +14,7 @@ from stoke_like.backends.deepspeed.engine import DeepSpeed
 from stoke_like.backends.gathering import Gathering
 from stoke_like.backends.in_order import InOrder, fill_missing_gradient
 from stoke_like.backends.shard import Shard
+from stoke_like.runtime.precision import around_forward
 
 
 class Zero0(DeepSpeed):
@@ -108,6 +109,7 @@ class Zero3(Gathering, DeepSpeed):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._install_precision()
+        around_forward(self.module, self._inside, self.undo, outermost=True)
 
     def _wrap(self, setup: Setup) -> None:
         rank = self.communicator.rank

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from stoke_like.backends.fairscale import internals
 from stoke_like.backends.fairscale.on_cpu import run_on_cpu
 from stoke_like.backends.gathering import Gathering
 from stoke_like.backends.shard import Shard
+from stoke_like.configs.fields import is_default
 from stoke_like.runtime.nests import tensors_in
 from stoke_like.runtime.precision import cast_floats
 
@@ -44,6 +46,7 @@ class FSDP(Gathering):
         self._require_fp32(self.parameters)
         layers = [(name, m) for name, m in self.module.named_modules() if m._parameters or not name]
         self._config = self.status.fsdp_config
+        places = [(m, dict(m._parameters)) for _, m in layers]
         self.fsdp = self._wrap()
         self._pieces: list[tuple[Tensor, Tensor, list[Shard]]] = []
         names = iter(self.parameters)
@@ -54,10 +57,8 @@ class FSDP(Gathering):
             self.shards |= {next(names): shard for shard in shards}
             self._pieces.append((parameter, local, shards))
         if self.fsdp.flatten_parameters:
-            # The user's optimizer still refers to the originals.
-            for parameter in self.leaves:
-                parameter.data = parameter.new_empty(0)
-            self.leaves = list(self.fsdp.params)
+            self.fsdp.keep_placeholders(self.leaves, places)
+            self.mirrors = dict(self.parameters)
         else:
             self._watch_leaves()
         self._install_precision()
@@ -72,9 +73,10 @@ class FSDP(Gathering):
         options |= {"mixed_precision": low is not None, "compute_dtype": low or torch.float32}
         if config.move_params_to_cpu:
             self.module._apply(lambda t: t.cpu() if isinstance(t, nn.Parameter) else t)
-        if device.type == "cpu":
-            # Gloo's reduce-scatter refuses the shape of its buckets.
-            options["bucket_cap_mb"] = 0
+        if is_default(config, "bucket_cap_mb"):
+            # Every backward allocates the bucket and fills it with zeros.
+            size = sum(leaf.nbytes for leaf in self.leaves) / 2**20
+            options["bucket_cap_mb"] = min(config.bucket_cap_mb, math.ceil(size))
         group = self.communicator.group
         fsdp = internals.FSDP(
             _Carrier(self.module),
@@ -103,17 +105,17 @@ class FSDP(Gathering):
         def run() -> list[Tensor]:
             nonlocal output
             self._watch_views()
-            with self._inside():
-                output = self.module(*args, **kwargs)
+            output = self.module(*args, **kwargs)
             return list(tensors_in(output))
 
-        self.fsdp(run)
+        with self._inside():
+            self.fsdp(run)
         if not self.forwards:
             self.fsdp.release()
         return output
 
     def _watch_views(self) -> None:
-        for index, view in enumerate(self.fsdp.views()):
+        for index, view in enumerate(self.fsdp.views):
             if view.requires_grad:
                 view.register_hook(partial(self._view_gradient, index))
 
@@ -128,6 +130,9 @@ class FSDP(Gathering):
             with torch.enable_grad():
                 self.fsdp.cut_views()
                 self._watch_views()
+        elif not self.fsdp.views:
+            with self.frozen():
+                self.fsdp.cut_views()
 
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -146,12 +151,11 @@ class FSDP(Gathering):
         for shard in self.shards.values():
             shard.master.grad = None
 
-    def publish(self) -> None:
+    def release(self) -> None:
         self.fsdp.release()
 
     def _gathered(self) -> contextlib.AbstractContextManager[None]:
         return self.fsdp.whole()
 
     def _whole_tensors(self) -> dict[str, Tensor]:
-        views = self.fsdp.views()
-        return dict(zip(self.parameters, views, strict=True)) if views else dict(self.parameters)
+        return self.parameters | dict(zip(self.parameters, self.fsdp.views, strict=False))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from fairscale.nn.data_parallel import FullyShardedDataParallel, TrainingState
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_like.backends.in_order import fill_missing_gradient
@@ -90,6 +90,10 @@ class FSDP(FullyShardedDataParallel):  # type: ignore[misc]
         self._trained = [parameter for parameter in self.params if parameter.requires_grad]
         #: The sum over the window of each parameter's gradient shard.
         self.gradients: dict[Tensor, Tensor] = {}
+        #: With a flat parameter, the model's own as the last forward cut them from it.
+        self.views: list[Tensor] = []
+        self.cut_views: Callable[[], None] = lambda: None
+        self._drop_views: Callable[[], None] = lambda: None
         self._lazy_init()
 
     def layout(self) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
@@ -98,14 +102,42 @@ class FSDP(FullyShardedDataParallel):  # type: ignore[misc]
             sizes = getattr(parameter, "_param_numels", None) or [parameter._orig_size.numel()]
             yield parameter, parameter._fp32_shard.view(-1), sizes
 
-    def views(self) -> list[Tensor]:
-        """The model's parameters as the last forward cut them from the flat one."""
-        return list(getattr(self._fsdp_wrapped_module.module, "_unflattened_param_views", ()))
+    def keep_placeholders(
+        self, originals: Sequence[Any], places: list[tuple[nn.Module, dict[str, Any]]]
+    ) -> None:
+        """Flattening leaves the model without parameters, so that `model.device` raises and
+        freezing a layer does nothing. They go back in, empty, and the forward reads views.
+        """
+        wrapper, shapes = self._fsdp_wrapped_module, [p.shape for p in originals]
+        indices = {id(parameter): index for index, parameter in enumerate(originals)}
+        for parameter in originals:
+            parameter._orig_size, parameter.data = parameter.shape, parameter.new_empty(0)
+        for layer, parameters in places:
+            layer._parameters.clear()
+            layer._parameters.update(parameters)
+        del wrapper.module._unflattened_param_views
+        slots = [(m, n, indices[id(p)]) for m, ps in places for n, p in ps.items() if p is not None]
 
-    def cut_views(self) -> None:
-        self._fsdp_wrapped_module._unflatten_params_as_views()
+        def cut_views() -> None:
+            parts = self.params[0].split([shape.numel() for shape in shapes])
+            self.views = [
+                (part if original.requires_grad else part.detach()).view(shape)
+                for part, original, shape in zip(parts, originals, shapes, strict=True)
+            ]
+            for layer, name, index in slots:
+                vars(layer)[name] = self.views[index]
+
+        def drop_views() -> None:
+            self.views = []
+            for layer, name, _ in slots:
+                vars(layer).pop(name, None)
+
+        self.cut_views = wrapper._unflatten_params_as_views = cut_views
+        self._drop_views = drop_views
+        drop_views()
 
     def release(self) -> None:
+        self._drop_views()
         self._free_full_params()
         self._use_fp32_param_shard()
 

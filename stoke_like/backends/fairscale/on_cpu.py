@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from fairscale.internal import reduce_scatter_bucketer as bucketer
 from fairscale.nn.data_parallel import fully_sharded_data_parallel as source
 from torch.overrides import TorchFunctionMode
 
@@ -21,7 +22,17 @@ _USE_STREAMS = (
     "_post_backward_hook",
     "_wait_for_post_backward",
 )
-_STREAM = SimpleNamespace(wait_stream=lambda _: None, synchronize=lambda: None)
+
+
+class _IdleStream(torch.Stream):
+    def wait_stream(self, stream: torch.Stream) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+_STREAM = _IdleStream("cpu")
 
 
 class _TorchWithoutStreams:
@@ -49,11 +60,13 @@ def _without_streams() -> Iterator[None]:
         yield
         return
     source.torch = _TorchWithoutStreams()
+    # Gloo refuses the shape in which the faster call passes its buckets.
+    faster, bucketer.enable_nccl_base_collectives = bucketer.enable_nccl_base_collectives, False
     try:
         with _SkipCudaMethods():
             yield
     finally:
-        source.torch = torch
+        source.torch, bucketer.enable_nccl_base_collectives = torch, faster
 
 
 def run_on_cpu(fsdp: Any) -> None:

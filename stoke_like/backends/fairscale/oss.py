@@ -16,7 +16,7 @@ from stoke_like.backends.shard import Shard
 
 class _ShardedOptimizer(Replicated):
     divides = "tensors"
-    sparse_gradients = False
+    sparse_gradients = keeps_strides = False
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

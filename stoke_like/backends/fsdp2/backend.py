@@ -60,7 +60,7 @@ class FSDP2(Gathering):
         self._install_precision()
         for layer, names in scalars:
             around_forward(layer, partial(Shadow, names, torch.squeeze), self.undo)
-        around_forward(self.module, self._inside, self.undo)
+        around_forward(self.module, self._inside, self.undo, outermost=True)
         in_blocks = {layer for block in blocks.values() for layer in block.modules()}
         self._refuse_calls_from_outside(
             (name, layer)
@@ -93,7 +93,7 @@ class FSDP2(Gathering):
         names = {id(parameter): key for key, parameter in self.parameters.items()}
         watched = {key: self._indices[names[id(p)]] for key, p in own.items() if p.requires_grad}
         for parameter in own.values():
-            parameter.data = torch.atleast_1d(parameter.data).contiguous()
+            parameter.data = torch.atleast_1d(parameter.data)
         # The root's parameters are the first that the backward needs.
         reshard = bool(name) and self._config.reshard_after_forward
         low, on_cuda = self.precision.low, mesh.device_type == "cuda"
@@ -148,15 +148,18 @@ class FSDP2(Gathering):
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = self.module(*args, **kwargs)
         if not self.forwards:
-            self._reshard()
+            self.release()
         return output
 
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
+        if any(leaf.grad is not None for leaf in self._gathered_leaves.values()):
+            self._note("the reduction of late gradients")
+            internals.reduce_leftovers(self.module)
 
     def update(self, apply: Callable[[], None]) -> None:
         # A forward that had no backward leaves gathered copies, which the update would outdate.
-        self._reshard()
+        self.release()
         for leaf, master in zip(self.leaves, self._masters, strict=True):
             if leaf.grad is not None and master.numel():
                 master.grad = cast(DTensor, leaf.grad).to_local().view(-1)
@@ -166,9 +169,6 @@ class FSDP2(Gathering):
     def clear_gradients(self) -> None:
         for tensor in (*self.leaves, *self._masters):
             tensor.grad = None
-
-    def publish(self) -> None:
-        self._reshard()
 
     @contextlib.contextmanager
     def _gathered(self) -> Iterator[None]:
@@ -180,9 +180,9 @@ class FSDP2(Gathering):
         finally:
             for unit, reshard in self._units.items():
                 unit.set_reshard_after_forward(reshard, recurse=False)
-            self._reshard()
+            self.release()
 
-    def _reshard(self) -> None:
+    def release(self) -> None:
         for unit in self._units:
             unit.reshard()
 

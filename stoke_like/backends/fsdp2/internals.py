@@ -1,7 +1,7 @@
 """The private parts of FSDP2 that we rely on. Known for torch 2.11 to 2.14."""
 
 from torch import nn
-from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_state
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState, _get_module_fsdp_state
 
 
 def initialize_now(root: nn.Module) -> None:
@@ -10,6 +10,18 @@ def initialize_now(root: nn.Module) -> None:
     It may move the local shards then, which the optimizer holds views of, and it takes the
     gradients' type from the parameters that are trainable then, which under `frozen()` is none.
     """
+    _state(root)._lazy_init()
+
+
+def reduce_leftovers(root: nn.Module) -> None:
+    """Reentrant checkpointing of a block that ran twice brings gradients after its reduction.
+
+    FSDP2 would leave them for the next backward, which may belong to the next update.
+    """
+    _state(root)._root_post_backward_final_callback()
+
+
+def _state(root: nn.Module) -> FSDPState:
     state = _get_module_fsdp_state(root)
     assert state is not None
-    state._lazy_init()
+    return state
