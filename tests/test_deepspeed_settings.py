@@ -70,7 +70,7 @@ PARSED_NAMES = RENAMED | {"fp32_allreduce": "communication_data_type"}
 OTHER_VALUES = {
     "classes": ("Expert",),
     "contiguous_gradients": False,
-    "device": "nvme",
+    "device": "none",
     "module_depth": 3,
     "name_suffixes": ("gate",),
     "names": ("layers.0",),

@@ -357,6 +357,11 @@ REFUSALS = [
     case(
         "offload-optimizer-unsharded", distributed="deepspeed", configs=zero(offload_optimizer={})
     ),
+    case(
+        "offload-optimizer-to-nvme",
+        backend="deepspeed-zero3",
+        configs=zero(offload_optimizer={"device": "nvme"}),
+    ),
     case("offload-param-unsharded", backend="deepspeed-zero2", configs=zero(offload_param={})),
     case(
         "predivide-with-reduce-scatter",
@@ -583,6 +588,13 @@ def test_a_warning_is_given_once_and_only_when_it_applies(arguments, config, phr
     assert tuple(str(warning.message) for warning in given) == s.warnings
     assert len(s.warnings) == 1
     assert status(configs=[config]).warnings == status(**arguments).warnings == ()
+
+
+def test_horovod_without_nccl_warns_on_a_gpu(hardware):
+    hardware.update(cuda=True, gpu_count=1, nccl=True, horovod_has_nccl=lambda: False)
+    with pytest.warns(StokeWarning, match="host memory"):
+        status(backend="horovod", gpu=True)
+    assert status(backend="horovod").warnings == ()
 
 
 def test_only_rank_zero_warns(environ):

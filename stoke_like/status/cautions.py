@@ -87,6 +87,11 @@ CAUTIONS: tuple[Caution, ...] = (
         "FairscaleFSDPConfig.gradient_predivide_factor times gradient_postdivide_factor is not "
         "the world size, so Fairscale's reduction is not an average.",
     ),
+    Caution(
+        lambda p: p.backend.name == "horovod" and p.gpu and not p.machine.horovod_has_nccl(),
+        "This Horovod was built without NCCL, so every gradient passes through host memory. Run "
+        "`stoke-like install-horovod --force` on this machine.",
+    ),
 )
 
 

@@ -33,6 +33,11 @@ def has_nvidia_apex() -> bool:
     return any(Path(folder, "amp", "frontend.py").is_file() for folder in folders)
 
 
+def horovod_has_nccl() -> bool:
+    """Imports Horovod, which starts nothing. Asked only of a run that is about to use it."""
+    return bool(importlib.import_module("horovod.torch").nccl_built())
+
+
 @attrs.frozen(kw_only=True)
 class Machine:
     """A value, so that the rules can be tried on machines other than this one."""
@@ -44,6 +49,7 @@ class Machine:
     mpi: bool
     group_started: bool = False
     has_library: Callable[[str], bool] = is_installed
+    horovod_has_nccl: Callable[[], bool] = horovod_has_nccl
 
 
 def detect_machine(ranks: Ranks) -> Machine:

@@ -303,6 +303,18 @@ RULES: tuple[Rule, ...] = (
         ),
     ),
     Rule(
+        "offload-optimizer-to-nvme",
+        lambda p: (
+            _deepspeed(p, 1, 2, 3) and getattr(p.zero.offload_optimizer, "device", 0) == "nvme"
+        ),
+        "offload_optimizer to NVMe updates one part of the model at a time, but clipping and "
+        "the overflow check need all gradients before the first part is updated.",
+        fixed(
+            'Set its device to "cpu".',
+            {"DeepspeedConfig.zero_optimization.offload_optimizer.device": "cpu"},
+        ),
+    ),
+    Rule(
         "predivide-with-reduce-scatter",
         lambda p: (
             _deepspeed(p, 2, 3)
