@@ -31,6 +31,7 @@ from stoke_like.configs import (
     ParamNormalize,
     StokeOptimizer,
 )
+from stoke_like.configs.files import load_config
 from stoke_like.data import BucketedDistributedSampler
 from stoke_like.errors import StokeError, StokeWarning
 from stoke_like.status import StatusError, StokeStatus
@@ -80,5 +81,6 @@ __all__ = [
     "format_count",
     "format_duration",
     "init",
+    "load_config",
     "seed_everything",
 ]

@@ -1,6 +1,7 @@
 """The facade: one loop of `model`, `loss`, `backward` and `step` for every backend."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -63,15 +64,14 @@ class Stoke(Reports):
         scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         seed: int | None = None,
         global_batch_size: int | None = None,
-        activation_checkpointing: bool | type[nn.Module] | Sequence[type[nn.Module]] = False,
+        activation_checkpointing: bool | type[nn.Module] | Sequence[type[nn.Module] | str] = False,
         compile: bool | Mapping[str, Any] = False,
         skip_nonfinite: bool = False,
         timeout: float = 600,
+        config: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-        if batch_size_per_device is None:
-            raise TypeError("Stoke needs batch_size_per_device: the samples of one micro-batch.")
         if scheduler is not None and not callable(scheduler):
             raise TypeError(
                 "scheduler must be a function of the optimizer, such as "
@@ -99,13 +99,15 @@ class Stoke(Reports):
             timeout=timeout,
             ema_weight=ema_weight,
             info_rank=info_rank,
+            verbose=bool(verbose),
+            config=config,
         )
         width = self._loss_functions.width
         self._run = Run(model, optimizer, scheduler, self._status, width or 1)
         self._losses = LossTracker(self._status.ema_weight, width)
         self._batch_in_training: Batch | None = None
         self._model_is_checked = False
-        if verbose:
+        if self._status.verbose:
             self.print(self._status)
 
     # The loop.

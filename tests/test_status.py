@@ -397,7 +397,7 @@ REFUSALS = [
     case("bad-value", info_rank=["first"]),
     case("bad-value", gpu="cuda"),
     case("bad-value", compile="yes"),
-    case("bad-value", activation_checkpointing="Block"),
+    case("bad-value", activation_checkpointing=3.5),
     case("bad-value", variables={"STOKE_GPU": "maybe"}),
     case("bad-value", variables={"STOKE_BACKEND": "deepspeed_zero2"}),
     case(

@@ -11,9 +11,9 @@ import argparse
 from collections.abc import Sequence
 
 from stoke_like import __version__
-from stoke_like.cli import install_horovod, launch
+from stoke_like.cli import config, install_horovod, launch
 
-COMMANDS = {"launch": launch, "install-horovod": install_horovod}
+COMMANDS = {"launch": launch, "config": config, "install-horovod": install_horovod}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

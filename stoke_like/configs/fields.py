@@ -45,7 +45,9 @@ def setting(check: Check, default: Any = attrs.NOTHING, *, kw_only: bool = False
             raise type(error)(message, error.suggestion) from None
 
     converter = attrs.Converter(convert, takes_self=True, takes_field=True)
-    return attrs.field(default=default, converter=converter, kw_only=kw_only)
+    return attrs.field(
+        default=default, converter=converter, kw_only=kw_only, metadata={"check": check}
+    )
 
 
 def flag(default: bool, *, kw_only: bool = False) -> Any:

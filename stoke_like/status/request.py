@@ -60,7 +60,7 @@ def _gpu_variable(value: str) -> bool | str:
 def _checkpointing(value: Any) -> Any:
     if value is None or isinstance(value, bool):
         return bool(value)
-    return checks.several(checks.module_class)(value) or False
+    return checks.several(checks.module_class_or_name)(value) or False
 
 
 def _compile(value: Any) -> dict[str, Any] | None:
@@ -116,13 +116,14 @@ class Request:
     backend: str | None = _argument(optional(one_of(BACKENDS)), None)
     precision: str | None = _argument(optional(one_of(PRECISIONS)), None)
     global_batch_size: int | None = _argument(optional(integer(1)), None)
-    activation_checkpointing: bool | tuple[type[Any], ...] = _argument(_checkpointing, False)
+    activation_checkpointing: bool | tuple[Any, ...] = _argument(_checkpointing, False)
     compile: dict[str, Any] | None = _argument(_compile, None)
     skip_nonfinite: bool = _argument(boolean, False)
     seed: int | None = _argument(optional(integer(0, 2**63 - 1)), None)
     timeout: float = _argument(checks.positive, 600.0)
     ema_weight: float = _argument(checks.fraction, 0.1)
     info_rank: int | list[int] | None = _argument(optional(_info_rank), 0)
+    verbose: bool = _argument(boolean, True)
 
     launcher_backend: str | None = _argument(one_of(BACKENDS), None, variable="STOKE_BACKEND")
     launcher_precision: str | None = _argument(one_of(PRECISIONS), None, variable="STOKE_PRECISION")

@@ -26,19 +26,27 @@ from stoke_like.configs import (
 )
 from stoke_like.configs.fairscale import ResolvedFairscaleFSDPConfig
 from stoke_like.configs.fields import checked_copy
+from stoke_like.configs.files.records import ConfigFile
 from stoke_like.errors import StokeWarning
 from stoke_like.status.cautions import find_warnings
 from stoke_like.status.machine import detect_machine, has_nvidia_apex
+from stoke_like.status.merging import chosen_file, merged, settles_batch_size
 from stoke_like.status.plan import Plan
-from stoke_like.status.problems import StatusError, StatusTypeError
+from stoke_like.status.problems import Problem, StatusError, StatusTypeError
 from stoke_like.status.ranks import ALONE, Ranks, detect_ranks
 from stoke_like.status.request import read_request
 from stoke_like.status.rules import find_problems
 
-_ModuleClass = type[torch.nn.Module]
+#: A module class, or its name, which is all that a file can hold.
+_Block = type[torch.nn.Module] | str
 
 
-def _accepted_plan(arguments: Mapping[str, Any]) -> Plan:
+def _accepted_plan(arguments: dict[str, Any], file: ConfigFile | None) -> Plan:
+    has_batch_size = arguments["batch_size_per_device"] is not None
+    if not has_batch_size:
+        if file is None or not settles_batch_size(file):
+            raise _no_batch_size(file)
+        del arguments["batch_size_per_device"]
     reading = read_request(arguments, os.environ)
     problems = list(reading.problems)
     try:
@@ -47,22 +55,34 @@ def _accepted_plan(arguments: Mapping[str, Any]) -> Plan:
         ranks = ALONE
         problems += error.problems
     plan = Plan(reading.request, detect_machine(ranks))
+    if file:
+        plan = merged(plan, file, has_batch_size=has_batch_size)
     problems += find_problems(plan)
     if problems:
-        raise (StatusTypeError if reading.wrong_type else StatusError)(problems)
+        refusal = (StatusTypeError if reading.wrong_type else StatusError)(problems)
+        if file:
+            refusal.add_note(f"Settings that the script does not pass come from {file.path}.")
+        raise refusal
     return plan
+
+
+def _no_batch_size(file: ConfigFile | None) -> StatusTypeError:
+    reason = "Stoke needs batch_size_per_device: the samples of one micro-batch."
+    remedy = f"Pass it, since {file.path} does not set it." if file else "Pass it."
+    return StatusTypeError([Problem("bad-value", reason, remedy, {"batch_size_per_device": 1})])
 
 
 class StokeStatus:
     """The settings of a run, resolved and checked before anything starts.
 
     Raises `StatusError` with every problem of the request. The configs that it hands out are
-    its own copies, and exist whether or not their feature is active.
+    its own copies, and exist whether or not their feature is active. The file that `config` or
+    STOKE_CONFIG names supplies whatever the arguments leave at its default.
     """
 
     def __init__(
         self,
-        batch_size_per_device: int,
+        batch_size_per_device: int | None,
         grad_accum: int | None,
         grad_clip: ClipGradConfig | ClipGradNormConfig | None,
         gpu: bool | str,
@@ -76,21 +96,26 @@ class StokeStatus:
         backend: str | None = None,
         precision: str | None = None,
         global_batch_size: int | None = None,
-        activation_checkpointing: bool | _ModuleClass | Sequence[_ModuleClass] = False,
+        activation_checkpointing: bool | _Block | Sequence[_Block] = False,
         compile: bool | Mapping[str, Any] | None = False,
         skip_nonfinite: bool = False,
         seed: int | None = None,
         timeout: float = 600,
         ema_weight: float = 0.1,
         info_rank: int | Sequence[int] | None = 0,
+        verbose: bool = True,
+        config: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._plan = _accepted_plan(dict(locals()))
+        arguments = dict(locals())
+        file = chosen_file(config, os.environ)
+        self._plan = _accepted_plan(arguments, file)
         self._request = self._plan.request
         self._world_size = -1
-        self._warnings = find_warnings(self._plan)
+        found = [*(file.warnings if file else ()), *map(StokeWarning, find_warnings(self._plan))]
+        self._warnings = tuple(map(str, found))
         if self.ranks.rank == 0:
-            for message in self._warnings:
-                warnings.warn(message, StokeWarning, stacklevel=2)
+            for warning in found:
+                warnings.warn(warning, stacklevel=2)
 
     def set_post_init_values(self, world_size: int) -> None:
         """Record the world size, once the process group has confirmed it."""
@@ -183,8 +208,8 @@ class StokeStatus:
         return self._request.skip_nonfinite or self._plan.precision.scales_loss
 
     @property
-    def activation_checkpointing(self) -> bool | tuple[_ModuleClass, ...]:
-        """False, True for blocks found automatically, or the classes to checkpoint."""
+    def activation_checkpointing(self) -> bool | tuple[Any, ...]:
+        """False, True for blocks found automatically, or the classes or names to checkpoint."""
         return self._request.activation_checkpointing
 
     @property
@@ -206,6 +231,11 @@ class StokeStatus:
     def info_rank(self) -> int | list[int] | None:
         """The ranks that print."""
         return self._request.info_rank
+
+    @property
+    def verbose(self) -> bool:
+        """Whether the settings are printed at the start."""
+        return self._request.verbose
 
     # The processes.
 
