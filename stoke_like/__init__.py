@@ -34,6 +34,7 @@ from stoke_like.configs import (
 from stoke_like.configs.files import load_config
 from stoke_like.data import BucketedDistributedSampler
 from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.notebook import launch
 from stoke_like.status import StatusError, StokeStatus
 from stoke_like.stoke import Stoke
 from stoke_like.training.window import StepResult
@@ -81,6 +82,7 @@ __all__ = [
     "format_count",
     "format_duration",
     "init",
+    "launch",
     "load_config",
     "seed_everything",
 ]

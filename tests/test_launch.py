@@ -1,18 +1,21 @@
+import argparse
 import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 
 import psutil
 import pytest
-from launching import TESTS, environment, run, run_ranks
+from launching import TESTS, environment, run
 
 import stoke_like
 from stoke_like.cli import main
-from stoke_like.cli.launch import usable_cores
+from stoke_like.cli._layout import layout
+from stoke_like.cli.launch import add_arguments, usable_cores
 
 REPORT = TESTS / "programs" / "launch_report.py"
 ENDINGS = TESTS / "programs" / "launch_endings.py"
@@ -58,6 +61,23 @@ def running(folder, *endings):
             process.terminate()
 
 
+@pytest.fixture
+def launch(tmp_path, monkeypatch, capfd):
+    """The command in this process, which spares an `import torch`. Gives its status and errors."""
+    for name in os.environ.keys() - environment().keys():
+        monkeypatch.delenv(name)
+
+    def launch(*words, **variables):
+        for name, value in {"REPORT_DIR": tmp_path, **variables}.items():
+            monkeypatch.setenv(name, str(value))
+        before = dict(os.environ)
+        status = main(["launch", *map(str, words)])
+        assert dict(os.environ) == before
+        return status, capfd.readouterr().err
+
+    return launch
+
+
 @pytest.fixture(scope="module")
 def flagged(tmp_path_factory):
     """Two ranks with every flag given, and none of the variables that have a default."""
@@ -95,9 +115,10 @@ def test_only_loopback_is_used(flagged):
     assert env["GLOO_SOCKET_IFNAME"] in ("lo", "lo0")
 
 
-def test_module_runs_and_the_users_variables_stay(tmp_path):
-    env = {"REPORT_DIR": str(tmp_path), "OMP_NUM_THREADS": "7", "GLOO_SOCKET_IFNAME": "mine"}
-    run([*LAUNCH, "-m", REPORT.stem, "-m", "x"], env=env, cwd=REPORT.parent)
+def test_module_runs_and_the_users_variables_stay(tmp_path, launch, monkeypatch):
+    monkeypatch.chdir(REPORT.parent)
+    own = {"OMP_NUM_THREADS": "7", "GLOO_SOCKET_IFNAME": "mine"}
+    assert launch("-m", REPORT.stem, "-m", "x", **own) == (0, "")
     (report,) = reports(tmp_path)
     assert report["argv"] == ["-m", "x"]
     assert report["env"]["OMP_NUM_THREADS"] == "7"
@@ -114,21 +135,93 @@ def test_module_runs_and_the_users_variables_stay(tmp_path):
         (["1", "late"], 5, "rank 1 exited with code 5"),
     ],
 )
-def test_status_is_the_failing_ranks_own(tmp_path, endings, status, line):
-    result = run_ranks(ENDINGS, 2, tmp_path, *endings, check=False)
-    assert (result.returncode, result.stderr) == (status, f"stoke-like: {line}\n")
+def test_status_is_the_failing_ranks_own(tmp_path, launch, endings, status, line):
+    assert launch("-n", 2, ENDINGS, tmp_path, *endings) == (status, f"stoke-like: {line}\n")
     assert_no_process_left(tmp_path, 4)
 
 
-def test_exception_shows_one_traceback_and_one_line(tmp_path):
-    result = run_ranks(ENDINGS, 2, tmp_path, "wait", "raise", check=False)
-    assert result.returncode == 1
-    assert result.stderr.startswith("Traceback")
-    assert result.stderr.count("Traceback") == 1
-    assert result.stderr.splitlines()[-2:] == [
+def test_exception_shows_one_traceback_and_one_line(tmp_path, launch):
+    status, errors = launch("-n", 2, ENDINGS, tmp_path, "wait", "raise")
+    assert status == 1
+    assert errors.startswith("Traceback")
+    assert errors.count("Traceback") == 1
+    assert errors.splitlines()[-2:] == [
         "ValueError: the script's own message",
         "stoke-like: rank 1 exited with code 1",
     ]
+
+
+def test_restarts_run_out(tmp_path, launch):
+    script = tmp_path / "fails.py"
+    script.write_text("import os; exit(10 + int(os.environ['TORCHELASTIC_RESTART_COUNT']))")
+    status, errors = launch("--max-restarts", 2, script)
+    assert status == 12
+    assert errors.replace("stoke-like: ", "").splitlines() == [
+        "rank 0 exited with code 10",
+        "restart 1 of 2",
+        "rank 0 exited with code 11",
+        "restart 2 of 2",
+        "rank 0 exited with code 12",
+    ]
+
+
+def test_a_port_in_use_is_named(launch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        status, errors = launch("--master-port", port, REPORT)
+    assert status == 1
+    assert f"cannot listen at 127.0.0.1:{port}" in errors
+
+
+def test_a_first_host_that_never_comes_is_named(launch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        endpoint = f"127.0.0.1:{deaf.getsockname()[1]}"
+        flags = ["--nnodes=2", "--node-rank=1", "--rdzv-conf=timeout=1"]
+        status, errors = launch(*flags, "--rdzv-endpoint", endpoint, REPORT)
+    assert status == 1
+    assert errors == f"stoke-like: the rendezvous failed: nobody answered at {endpoint} in 1 s\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "ranks"),
+    [
+        (["--config", "job.yaml"], None, 3),
+        (["--config", "job.yaml", "-n", 2], "ACCELERATE_CONFIG_FILE", 2),
+        ([], "ACCELERATE_CONFIG_FILE", 3),
+        ([], "ACCELERATE_CONFIG", 3),
+    ],
+)
+def test_config_file_travels_and_gives_the_count(
+    tmp_path, launch, monkeypatch, flags, variable, ranks
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.yaml").write_text("distributed_type: MULTI_CPU\nnum_processes: 3\n")
+    variables = {variable: "absent.yaml" if flags else "job.yaml"} if variable else {}
+    said = "" if flags else f"stoke-like: using the config file job.yaml, from {variable}\n"
+    assert launch(*flags, REPORT, **variables) == (0, said)
+    paths = [report["env"]["STOKE_CONFIG"] for report in reports(tmp_path)]
+    assert paths == [str(tmp_path / "job.yaml")] * ranks
+
+
+def test_hosts_come_from_the_file_unless_flags_give_them(tmp_path):
+    path = tmp_path / "job.yaml"
+    path.write_text(
+        "distributed_type: MULTI_CPU\nnum_processes: 8\nnum_machines: 2\nmachine_rank: 1\n"
+        "main_process_ip: 127.0.0.2\nmain_process_port: 1234\n"
+    )
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+
+    def resolved(*flags):
+        count, hosts = layout(parser.parse_args(flags), str(path))
+        return count, hosts.most, hosts.rank, hosts.address, hosts.port
+
+    assert resolved() == (4, 2, 1, "127.0.0.2", 1234)
+    assert resolved("--nnodes=4", "--node-rank=0", "--master-port=9") == (2, 4, 0, "127.0.0.2", 9)
+    assert resolved("--nnodes=1") == (8, 1, 0, "127.0.0.1", 0)
+    with pytest.raises(argparse.ArgumentError, match="3 hosts cannot share equally"):
+        resolved("--nnodes=3")
 
 
 @pytest.mark.parametrize(("signum", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
@@ -167,6 +260,19 @@ def test_second_interrupt_ends_ranks_that_ignore_the_first(tmp_path):
         (["--precision", "apex_o1", REPORT], 'did you mean "apex_O1"?'),
         (["--precision", "?", REPORT], "must be one of fp32"),
         (["-n", "2", "--backend", "single", REPORT], "--backend ddp"),
+        (["--config", "absent.yaml", REPORT], "absent.yaml"),
+        (["--max-restarts", "-1", REPORT], "0 or more"),
+        (["--nnodes", "3:2", REPORT], "3 or more"),
+        (["--nnodes", "1:2", REPORT], "needs --rdzv-backend c10d"),
+        (["--nnodes", "2", "--master-addr", "localhost", REPORT], "--node-rank each"),
+        (["--nnodes", "2", "--node_rank", "1", REPORT], "need --master-addr"),
+        (["--nnodes", "2", "--node-rank", "2", REPORT], "is not below --nnodes 2"),
+        (["--nnodes", "2", "--node-rank", "0", "--rdzv-endpoint=localhost:0", REPORT], "port 0"),
+        (["--master-port", "65536", REPORT], "from 0 to 65535"),
+        (["--rdzv-endpoint", "localhost:port", REPORT], "port number"),
+        (["--rdzv-backend", "c11d", REPORT], "must be one of c10d"),
+        (["--rdzv-conf", "timeout", REPORT], "KEY=VALUE"),
+        (["--rdzv-conf", "timeout=soon", REPORT], "whole number"),
     ],
 )
 def test_bad_request_exits_2_before_anything_starts(words, message, capsys):

@@ -332,7 +332,12 @@ REFUSALS = [
     case("compile-unsupported", backend="fairscale-fsdp", compile={"dynamic": True}),
     case("single-in-several-processes", backend="single", variables=TORCHRUN),
     case("horovodrun-without-horovod", backend="ddp", variables=HOROVODRUN),
-    case("mpirun-without-discovery", variables=MPIRUN),
+    case(
+        "mpirun-without-discovery",
+        backend="deepspeed-zero1",
+        configs=[c.DeepspeedConfig(auto_mpi_discovery=False)],
+        variables=MPIRUN,
+    ),
     case("gpu-without-cuda", gpu=True),
     case("gpu-without-cuda", variables={"STOKE_GPU": "1"}),
     case(

@@ -1,4 +1,4 @@
-"""Run a training script in several processes on this machine.
+"""Run a training script in several processes, on this host or as one host of several.
 
 Everything after the script's name goes to the script. The exit status is that of the rank that
 failed, or 128 plus the number of the signal that ended the run.
@@ -7,7 +7,9 @@ failed, or 128 plus the number of the signal that ended the run.
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
+import gc
 import importlib.machinery
 import importlib.util
 import math
@@ -17,16 +19,20 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from stoke_like.configs.checks import ConfigError, one_of
+from stoke_like.runtime.network import LOOPBACK_INTERFACE
 from stoke_like.status import BACKENDS, PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
-    parser.usage = (
-        "%(prog)s [-n N] [--backend B] [--precision P] [--gpu] (script.py | -m module) [args ...]"
-    )
+    parser.usage = "%(prog)s [-n N] [options] (script.py | -m module) [args ...]"
     parser.add_argument(
-        "-n", type=_count, default=1, metavar="N", help="how many processes to start (default: 1)"
+        "-n",
+        *_spellings("nproc-per-node"),
+        dest="n",
+        type=_whole_number(1),
+        metavar="N",
+        help="how many processes to start on this host (default: the config file's, or 1)",
     )
     parser.add_argument(
         "--backend",
@@ -42,33 +48,81 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--gpu", action="store_true", help="train on CUDA, one device per process")
     parser.add_argument(
+        "--config", metavar="FILE", help="a config file: our own, Accelerate's or DeepSpeed's"
+    )
+    parser.add_argument(
+        *_spellings("max-restarts"),
+        type=_whole_number(0),
+        default=0,
+        metavar="N",
+        help="how often to start all ranks again after a failure (default: 0)",
+    )
+    parser.add_argument(
         "-m", dest="module", action="store_true", help="run a module, as `python -m` does"
     )
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    hosts = parser.add_argument_group("several hosts, as under torchrun")
+    for name, kind, metavar, text in [
+        ("nnodes", _host_counts, "N", "how many hosts, or MIN:MAX under c10d (default: 1)"),
+        ("node-rank", _whole_number(0), "R", "this host's number, from 0"),
+        ("master-addr", str, "HOST", "the address of node 0"),
+        ("master-port", _whole_number(0, 65535), "PORT", "its port (default: 29500)"),
+        ("rdzv-backend", str, "NAME", "static (the default), or c10d, which needs no --node-rank"),
+        ("rdzv-endpoint", str, "HOST[:PORT]", "where the hosts meet, in place of --master-addr"),
+        ("rdzv-id", str, "ID", "a name for the run, the same on every host"),
+        ("rdzv-conf", _options, "KEY=VALUE,...", "the rendezvous's options, such as timeout=900"),
+    ]:
+        hosts.add_argument(*_spellings(name), type=kind, metavar=metavar, help=text)
 
 
 def run(args: argparse.Namespace) -> int:
     """Start the ranks, wait for them, and return the exit status."""
     arguments = _python_arguments(args.script, module=args.module)
-    if args.backend == "single" and args.n > 1:
+
+    from stoke_like.cli._elastic import Stopped, run_workers
+    from stoke_like.cli._layout import config_file, layout
+
+    config = config_file(args.config)
+    count, hosts = layout(args, config)
+    if args.backend == "single" and count * hosts.most > 1:
         raise argparse.ArgumentError(
             None,
-            f"--backend single would train {args.n} separate models. "
+            f"--backend single would train {count * hosts.most} separate models. "
             "Pass -n 1, or a distributed backend such as --backend ddp.",
         )
+    environment = rank_environment(
+        count, args.backend, args.precision, args.gpu, config, one_host=hosts.most == 1
+    )
+    # Python's last collection would walk all of torch, and delay the exit by half a second.
+    atexit.register(gc.freeze)
+    try:
+        ending = run_workers(count, arguments, environment, hosts, max_restarts=args.max_restarts)
+    except Stopped as stop:
+        print(f"stoke-like: {stop}", file=sys.stderr)
+        return 128 + stop.signum
+    if ending.message:
+        print(f"stoke-like: {ending.message}", file=sys.stderr)
+    return ending.status
 
-    from stoke_like.cli._elastic import run_workers
 
-    if args.backend:
-        os.environ["STOKE_BACKEND"] = args.backend
-    if args.precision:
-        os.environ["STOKE_PRECISION"] = args.precision
-    if args.gpu:
-        os.environ["STOKE_GPU"] = "1"
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // args.n)))
-    # Gloo otherwise listens on whichever address the host's name resolves to.
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    return run_workers(args.n, arguments)
+def rank_environment(
+    count: int,
+    backend: str | None,
+    precision: str | None,
+    gpu: bool,
+    config: str | None,
+    *,
+    one_host: bool,
+) -> dict[str, str]:
+    """The variables that carry the flags, and defaults for two that the user may have set."""
+    flags = {"BACKEND": backend, "PRECISION": precision, "GPU": gpu and "1", "CONFIG": config}
+    defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // count))}
+    if one_host:
+        # Gloo otherwise listens on whichever address the host's name resolves to.
+        defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
+    return {f"STOKE_{name}": str(value) for name, value in flags.items() if value} | {
+        name: value for name, value in defaults.items() if name not in os.environ
+    }
 
 
 def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
@@ -106,10 +160,37 @@ def _module_exists(name: str) -> bool:
     return bool(top and (finder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)))
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
-    return int(text)
+def _spellings(name: str) -> list[str]:
+    """torchrun takes underscores too, and many job scripts have them."""
+    return sorted({f"--{name}", f"--{name.replace('-', '_')}"})
+
+
+def _whole_number(low: int, high: float = math.inf) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            span = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"expected a whole number {span}, got {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _host_counts(text: str) -> tuple[int, int]:
+    first, _, second = text.partition(":")
+    least = _whole_number(1)(first)
+    return least, _whole_number(least)(second or first)
+
+
+def _options(text: str) -> dict[str, str]:
+    options = {}
+    for item in text.split(","):
+        key, _, value = (part.strip() for part in item.partition("="))
+        if not key or not value:
+            raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {item!r}")
+        if key.endswith("timeout"):
+            _whole_number(1)(value)
+        options[key] = value
+    return options
 
 
 def _name_among(names: Iterable[str]) -> Callable[[str], str]:

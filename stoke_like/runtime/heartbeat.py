@@ -1,176 +1,175 @@
-"""A thread that tells the other ranks where this one is, and ends a wait that cannot finish.
+"""A thread that publishes this rank's position in the store, and keeps a copy of the others'.
 
-A rank that is blocked in a collective cannot raise, and under NCCL it may be blocked anywhere
-after the call. So the thread prints the diagnosis and ends the process.
+Everything else reads the copy, because the store's calls block for ever once its host is frozen
+or cut off.
 """
 
 import contextlib
-import json
-import os
-import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable
 
-import attrs
 import torch.distributed as dist
 
-_INTERVAL = 0.5
-# How long the main thread gets to raise a proper error before the process is ended.
-_GRACE = 3.0
+from stoke_like.runtime.positions import Position, describe
+from stoke_like.runtime.stores import Lifeline, own_connection
+
+# In a larger run, a rank follows all the others only while it waits for them.
+_SMALL_WORLD = 16
+_PATIENCE = 2.0
 
 
-@attrs.define
-class Position:
-    """How far a rank has come through the calls that all ranks make."""
-
-    count: int = 0
-    name: str = "Stoke()"
-    depth: int = 0
-    meeting: int | None = None
-    timeout: float = 600.0
-    ended: bool = False
-    beat: int = 0
-
-    def advance(self, name: str) -> None:
-        self.name = name
-        self.count += 1
-
-    def passed(self, count: int) -> bool:
-        """Whether the rank went ahead with call number `count`."""
-        return self.count > count or (self.count == count and self.meeting != count)
-
-    def __str__(self) -> str:
-        if self.ended:
-            return f"ended after {self.name}"
-        return f"is in {self.name}" if self.depth or self.meeting else f"is past {self.name}"
+def read_positions(store: dist.Store, ranks: Iterable[int]) -> dict[int, Position]:
+    """The last published position of each of these ranks that has one."""
+    keys = {rank: f"position/{rank}" for rank in ranks}
+    if not store.check(list(keys.values())):
+        keys = {rank: key for rank, key in keys.items() if store.check([key])}
+    values = store.multi_get(list(keys.values())) if keys else []
+    return dict(zip(keys, map(Position.decode, values), strict=True))
 
 
-def describe(doings: Mapping[int, object]) -> str:
-    """One line for all ranks, with those that do the same thing named together."""
-    ranks: dict[str, list[int]] = {}
-    for rank, doing in sorted(doings.items()):
-        ranks.setdefault(str(doing), []).append(rank)
-    return "; ".join(
-        f"rank {members[0]}"
-        + (f" (and {_listed(members[1:])})" if len(members) > 1 else "")
-        + f" {doing}"
-        for doing, members in ranks.items()
-    )
-
-
-def _listed(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return ", ".join(map(str, ranks[:8])) + more
+def read_verdict(store: dist.Store) -> str | None:
+    return store.get("verdict").decode() if store.check(["verdict"]) else None
 
 
 class Heartbeat:
-    interval = _INTERVAL
+    """`on_main` says that rank 0's process serves the store, which then ends with it."""
 
-    def __init__(self, store: dist.Store, rank: int, world_size: int, position: Position) -> None:
-        # A connection of its own: the main thread may hold the first in a blocking wait.
-        self._store = store.clone()
-        self._rank = rank
-        self._world_size = world_size
-        self._position = position
-        self._last_beats: dict[int, tuple[int, float]] = {}
-        self._stopping = threading.Event()
-        self._pid = os.getpid()
-        self._publish()
-        self._thread = threading.Thread(target=self._run, name="stoke-heartbeat", daemon=True)
+    def __init__(
+        self, store: dist.Store, rank: int, world_size: int, position: Position, *, on_main: bool
+    ) -> None:
+        self.rank = rank
+        self.position = position
+        self.interval = 0.25 * max(1, world_size / 64)
+        self.others = {other: Position() for other in range(world_size) if other != rank}
+        #: The first reason that any rank gave why the run cannot go on.
+        self.verdict: str | None = None
+        #: Whether a process is ending over it. Until then it is an exception that may be caught.
+        self.fatal = False
+        #: The number of the last call that stayed open for longer than the time-out.
+        self.overdue = -1
+        self.follow_all = False
+        self.serves_store = on_main and rank == 0
+        self._on_main = on_main
+        self._heard = dict.fromkeys(self.others, time.monotonic())
+        self._unsent = False
+        self._wake = threading.Event()
+        self._askers: list[threading.Event] = []
+        self._line = Lifeline(store)
+        self._thread = threading.Thread(
+            target=self._run, args=(store,), name="stoke-heartbeat", daemon=True
+        )
         self._thread.start()
 
+    @property
+    def connected(self) -> bool:
+        with contextlib.suppress(ValueError):  # closed by the thread just now
+            return not self.position.detached and self._line.holds()
+        return False
+
+    def refresh(self) -> None:
+        """Exchange positions now, without waiting for the next beat."""
+        done = threading.Event()
+        self._askers.append(done)
+        self._wake.set()
+        if self.connected:
+            done.wait(_PATIENCE)
+
+    def condemn(self, verdict: str, *, fatal: bool = False) -> None:
+        """Tell the ranks that wait for this one why they wait in vain."""
+        self.verdict = self.verdict or verdict
+        self.fatal = self.fatal or fatal
+        self._unsent = True
+        self.refresh()
+
     def stop(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        self._stopping.set()
-        self._thread.join()
-        self._position.ended = True
-        with contextlib.suppress(dist.DistError):
-            self._publish()
+        self.position.ended = True
+        self.refresh()
+        deadline = time.monotonic() + _PATIENCE + self.interval
+        while self.serves_store and self._still_reading() and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self.refresh()
+        self.position.detached = True
+        self._wake.set()
+        self._thread.join(_PATIENCE)
 
-    def reports(self) -> dict[int, Position]:
-        """Each rank's last published position."""
-        keys = {rank: f"position/{rank}" for rank in range(self._world_size)}
-        if not self._store.check(list(keys.values())):
-            keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
-        values = self._store.multi_get(list(keys.values()))
-        reports = dict.fromkeys(range(self._world_size), Position(name="its start"))
-        reports |= {rank: Position(*json.loads(v)) for rank, v in zip(keys, values, strict=True)}
-        now = time.monotonic()
-        for rank, report in reports.items():
-            if self._last_beats.get(rank, (None,))[0] != report.beat:
-                self._last_beats[rank] = (report.beat, now)
-        return reports | {self._rank: self._position}
+    def silence(self, rank: int) -> float:
+        return time.monotonic() - self._heard[rank]
 
-    def settled_reports(self) -> dict[int, str]:
-        """What each rank does, after a wait that is long enough to tell the dead ones."""
-        own = {self._rank: f"is in {self._position.name}"}
-        try:
-            self.reports()
-            time.sleep(2.5 * _INTERVAL)
-            return self._doings(self.reports()) | own
-        except dist.DistError:
-            return own
+    def is_silent(self, rank: int) -> bool:
+        """Silence is no proof of death: a rank that holds the GIL for long is silent too."""
+        return self.silence(rank) > 4 * self.interval or not self.connected
 
-    def timed_out(self, reports: dict[int, Position]) -> str:
+    def behind(self) -> list[Position]:
+        """The ranks that are not known to have made this rank's latest call."""
+        main = self.others.get(0)
+        # Once rank 0 has taken the store with it, what we have of the rest is out of date.
+        known = [main] if self._on_main and main and main.ended else self.others.values()
+        return [other for other in known if other.count < self.position.count]
+
+    def doings(self) -> dict[int, str]:
+        own = self.position
+        doings = {self.rank: own.doing()}
+        for rank, other in self.others.items():
+            doings[rank] = other.doing(silent=self.is_silent(rank))
+            if doings[rank] == doings[self.rank] and other.count != own.count:
+                doings[rank] += ", an earlier one" if other.count < own.count else ", a later one"
+        return doings
+
+    def timed_out(self) -> str:
         return (
-            f"Timed out after {self._position.timeout:g} s: {describe(self._doings(reports))}. "
+            f"Timed out after {self.position.timeout:g} s: {describe(self.doings())}. "
             f"If a rank is only slow there, pass a larger timeout to Stoke."
         )
 
-    def condemn(self, verdict: str) -> None:
-        """Tell the ranks that are blocked in a collective why it will not finish."""
-        self._store.set("verdict", verdict)
-
-    def _doings(self, reports: dict[int, Position]) -> dict[int, str]:
-        return {
-            rank: f"was last seen in {report.name}"
-            if self._silence(rank) > 2 * _INTERVAL and not report.ended
-            else str(report)
-            for rank, report in reports.items()
-        }
-
-    def _silence(self, rank: int) -> float:
-        return 0.0 if rank == self._rank else time.monotonic() - self._last_beats[rank][1]
-
-    def _publish(self) -> None:
-        self._position.beat += 1
-        self._store.set(f"position/{self._rank}", json.dumps(attrs.astuple(self._position)))
-
-    def _run(self) -> None:
-        position = self._position
-        seen, since = None, time.monotonic()
-        while not self._stopping.wait(_INTERVAL):
-            if seen != (position.count, position.depth):
-                seen, since = (position.count, position.depth), time.monotonic()
-            try:
-                self._publish()
-                # In a meeting the main thread watches the clock itself, and can raise.
-                verdict = None if position.meeting else self._judge(time.monotonic() - since)
-            except dist.DistError:
-                return
-            if verdict is not None and seen == (position.count, position.depth):
-                sys.stderr.write(f"stoke_like: rank {self._rank} stops. {verdict}\n")
-                sys.stderr.flush()
-                os._exit(1)
-
-    def _judge(self, stalled: float) -> str | None:
-        position = self._position
-        if stalled > _GRACE and position.depth and self._store.check(["verdict"]):
-            return self._store.get("verdict").decode()
-        if stalled < position.timeout / 2:
-            return None
-        reports = self.reports()
-        if stalled < position.timeout - _INTERVAL:
-            return None
-        waiting = any(
-            report.count < position.count
-            or (position.depth and not report.ended and self._silence(rank) > position.timeout / 3)
-            for rank, report in reports.items()
+    def _still_reading(self) -> bool:
+        return any(
+            other.beat and not (other.detached or self.is_silent(rank))
+            for rank, other in self.others.items()
         )
-        if not waiting:
-            return None
-        verdict = self.timed_out(reports)
-        self.condemn(verdict)
-        return verdict
+
+    def _run(self, shared: dist.Store) -> None:
+        position = self.position
+        with contextlib.closing(self._line), contextlib.suppress(RuntimeError):
+            store = own_connection(shared) if self._line.holds() else shared
+            while self._line.holds():
+                self._wake.clear()
+                askers = self._askers[:]
+                self._publish(store)
+                if position.detached:
+                    break
+                self._read(store, everyone=bool(askers) or self.follow_all)
+                for asker in askers:
+                    self._askers.remove(asker)
+                    asker.set()
+                main = self.others.get(0)
+                if self._on_main and main and main.ended and not position.waiting:
+                    position.detached = True
+                    self._publish(store)
+                    break
+                self._wake.wait(self.interval)
+        position.detached = True
+        for asker in self._askers:
+            asker.set()
+
+    def _publish(self, store: dist.Store) -> None:
+        if self._unsent and self.verdict:
+            self._unsent = False
+            if self.fatal:
+                store.set("fatal", "yes")
+            self.verdict = store.compare_set("verdict", "", self.verdict).decode()
+        self.position.beat += 1
+        store.set(f"position/{self.rank}", self.position.encode())
+
+    def _read(self, store: dist.Store, *, everyone: bool) -> None:
+        ranks = self.others if everyone or len(self.others) < _SMALL_WORLD else [0]
+        for rank, other in read_positions(store, ranks).items():
+            if rank in self.others:
+                if other.beat != self.others[rank].beat:
+                    self._heard[rank] = time.monotonic()
+                self.others[rank] = other
+        # After the positions: a rank gives its verdict before it says that it has ended.
+        if verdict := self.verdict or read_verdict(store):
+            self.verdict = verdict
+            if store.check(["fatal"]):
+                self.fatal = True

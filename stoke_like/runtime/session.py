@@ -2,15 +2,18 @@
 
 import atexit
 import itertools
-import os
+import sys
 from collections.abc import Callable
 from typing import ClassVar
 
 import torch
 import torch.distributed as dist
 
+from stoke_like.runtime import rendezvous
 from stoke_like.runtime.communicator import Communicator, transport_timeout
+from stoke_like.runtime.failures import Reporter
 from stoke_like.runtime.lockstep import Lockstep
+from stoke_like.runtime.stores import without_prefix
 from stoke_like.status import StokeStatus
 
 
@@ -31,36 +34,70 @@ class Session:
     _generations: ClassVar = itertools.count()
     # Outlives the group, so that a later group does not race the others for the same port.
     _store: ClassVar[dist.Store | None] = None
+    _attempt: ClassVar[str | None] = None
 
     def __init__(self, status: StokeStatus, open_store: Callable[[StokeStatus], dist.Store]):
-        # The launcher's store survives a restart, with the last attempt's keys in it.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        prefix = f"stoke_like/{attempt}/{next(self._generations)}"
-        timeout = transport_timeout(status.timeout)
+        rank, world_size = status.ranks.rank, status.ranks.world_size
         self._owns_group = not dist.is_initialized()
         if self._owns_group:
             store = Session._store = Session._store or open_store(status)
+        else:
+            store = dist.distributed_c10d._get_default_store()
+        if Session._attempt is None:
+            Session._attempt = rendezvous.attempt_name(store, rank, world_size, status.timeout)
+        server = without_prefix(store)
+        prefix = f"stoke_like/{Session._attempt}/{next(self._generations)}"
+        self.store = dist.PrefixStore(prefix, server)
+        self._lockstep = None
+        if world_size == 1:
+            self._join(status)
+        else:
+            by_launcher = rendezvous.launcher_serves_store()
+            if by_launcher:
+                server.set(rendezvous.PREFIX_KEY, prefix)
+            self._lockstep = Lockstep(
+                self.store,
+                rank,
+                world_size,
+                status.timeout,
+                store_on_main=isinstance(server, dist.TCPStore) and not by_launcher,
+                asynchronous=status.gpu,
+            )
+            self._join_watched(status, self._lockstep)
+        self._users = 0
+        self._labels = itertools.count(1)
+        atexit.register(self._end)
+
+    def _join_watched(self, status: StokeStatus, lockstep: Lockstep) -> None:
+        """Within a call, so that a rank which never comes is named."""
+        hook = sys.excepthook
+        try:
+            with lockstep.call("Stoke()", status.timeout):
+                self._join(status)
+        except BaseException:
+            lockstep.close()
+            raise
+        finally:
+            # For each group, torch wraps the hook in one that adds "[rank0]: " to every line.
+            if isinstance(hook, Reporter):
+                sys.excepthook = hook
+            Reporter(lockstep.heartbeat, self.store)
+
+    def _join(self, status: StokeStatus) -> None:
+        timeout = transport_timeout(status.timeout)
+        if self._owns_group:
             dist.init_process_group(
                 status.process_group_backend,
-                store=dist.PrefixStore(f"{prefix}/group", store),
+                store=dist.PrefixStore("group", self.store),
                 rank=status.ranks.rank,
                 world_size=status.ranks.world_size,
                 timeout=timeout,
             )
-        else:
-            store = dist.distributed_c10d._get_default_store()
         assert dist.group.WORLD is not None
         self._group: dist.ProcessGroup = dist.group.WORLD
         self._host_group = self._group
         if "cpu:" not in dist.get_backend_config():
             self._host_group = dist.new_group(backend="gloo", timeout=timeout)
-        self.store = dist.PrefixStore(prefix, store)
-        self._lockstep = None
-        if self._group.size() > 1:
-            self._lockstep = Lockstep(self.store, self._group.rank(), self._group.size())
-        self._users = 0
-        self._labels = itertools.count(1)
-        atexit.register(self._end)
 
     @classmethod
     def acquire(

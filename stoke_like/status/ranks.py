@@ -5,12 +5,13 @@ import os
 import attrs
 import torch.distributed as dist
 
+from stoke_like.status import slurm
 from stoke_like.status.problems import Problem, StatusError
 
 
 @attrs.frozen
 class Ranks:
-    """This process's place in the job. `launcher` is "none", "torch", "horovod" or "mpi".
+    """This process's place in the job. `launcher` is "none" or a key of `LAUNCHER_VARIABLES`.
 
     Local values that no launcher gave are filled in as for a single host and named in
     `assumed`: good enough for the CPU, but not for picking a GPU.
@@ -27,7 +28,8 @@ class Ranks:
 ALONE = Ranks(0, 1, 0, 1, "none")
 
 #: Each launcher's variables for rank, world size, local rank and local world size.
-#: The order is the precedence: the Horovod backend sets Horovod's under torchrun too.
+#: The order is the precedence: the Horovod backend sets Horovod's under torchrun too, and
+#: any of the others may itself have been started by srun.
 LAUNCHER_VARIABLES = {
     "torch": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     "horovod": ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
@@ -37,6 +39,7 @@ LAUNCHER_VARIABLES = {
         "OMPI_COMM_WORLD_LOCAL_RANK",
         "OMPI_COMM_WORLD_LOCAL_SIZE",
     ),
+    "slurm": ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 }
 
 
@@ -73,12 +76,20 @@ def _with_local_values(rank: int, world_size: int, launcher: str) -> Ranks:
     return Ranks(rank, world_size, local_rank, local_size, launcher, assumed=assumed)
 
 
+def _value(name: str) -> str:
+    if name in LAUNCHER_VARIABLES["slurm"]:
+        return slurm.step_value(name)
+    # The deepspeed launcher's name for it.
+    other = os.environ.get("LOCAL_SIZE", "") if name == "LOCAL_WORLD_SIZE" else ""
+    return os.environ.get(name, other).strip()
+
+
 def _is_set(name: str) -> bool:
-    return bool(os.environ.get(name, "").strip())
+    return bool(_value(name))
 
 
 def _read(name: str, launcher: str, low: int = 0) -> int:
-    value = os.environ[name].strip()
+    value = _value(name)
     if not value.isdecimal() or int(value) < low:
         raise _refusal(f"{name} must be a whole number of at least {low}, not {value!r}.", launcher)
     return int(value)

@@ -84,9 +84,8 @@ def _use_gloo(plan: Plan) -> Advice:
 
 
 def _discover_mpi(plan: Plan) -> Advice:
-    owner = "DeepspeedConfig" if isinstance(plan.group_config, DeepspeedConfig) else "DDPConfig"
-    text = f"Pass {owner}(auto_mpi_discovery=True) in configs."
-    return text, {f"{owner}.auto_mpi_discovery": True}
+    text = "Pass DeepspeedConfig(auto_mpi_discovery=True) in configs."
+    return text, {"DeepspeedConfig.auto_mpi_discovery": True}
 
 
 def _round_global_batch(plan: Plan) -> Advice:

@@ -84,7 +84,9 @@ def _starts_group(plan: Plan) -> bool:
 def _mpi_undiscovered(plan: Plan) -> bool:
     config = plan.group_config
     under_mpi = plan.machine.ranks.launcher == "mpi" and plan.world_size > 1
-    return under_mpi and _starts_group(plan) and bool(config and not config.auto_mpi_discovery)
+    # In DDPConfig, off is the default and so no choice.
+    switched_off = isinstance(config, DeepspeedConfig) and not config.auto_mpi_discovery
+    return under_mpi and _starts_group(plan) and switched_off
 
 
 def _accumulation_chosen(plan: Plan) -> bool:

@@ -9,17 +9,18 @@ import threading
 from datetime import timedelta
 
 import horovod.torch as hvd
-import psutil
 import torch.distributed as dist
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
 from stoke_like.errors import StokeError
-from stoke_like.runtime import rendezvous
-from stoke_like.runtime.communicator import Communicator
+from stoke_like.runtime import network, rendezvous, watchdog
+from stoke_like.runtime.communicator import Communicator, transport_timeout
 from stoke_like.runtime.environment import variables
-from stoke_like.status import StokeStatus
+from stoke_like.runtime.stores import host_store
+from stoke_like.status import StokeStatus, slurm
 
-_LOOPBACK = "127.0.0.1"
+# Horovod waits for ever for a gradient that a live rank does not send.
+watchdog.ENDLESS_WAITS.add(hvd.synchronize.__code__)
 
 
 def open_store(status: StokeStatus) -> dist.Store:
@@ -33,7 +34,7 @@ def open_store(status: StokeStatus) -> dist.Store:
     timeout = timedelta(seconds=status.timeout)
     if ranks.rank == 0:
         host = _own_address(status, os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR"))
-        store = rendezvous.host_store(host, timeout)
+        store = host_store(host, timeout)
         hvd.broadcast_object((host, store.port), name="stoke_like/store")
         return store
     host, port = hvd.broadcast_object(None, name="stoke_like/store")
@@ -47,7 +48,8 @@ def start(status: StokeStatus, communicator: Communicator) -> None:
         # An early hvd.init() under torchrun has made each process a run of its own.
         hvd.shutdown()
     if not hvd.is_initialized():
-        by_itself = size == 1 or status.ranks.launcher == "horovod"
+        launcher = status.ranks.launcher
+        by_itself = size == 1 or launcher == "horovod" or (launcher == "mpi" and hvd.mpi_built())
         with variables(**({} if by_itself else _rendezvous(status, communicator))):
             _init(status)
     if (hvd.rank(), hvd.size()) != (rank, size):
@@ -59,7 +61,8 @@ def start(status: StokeStatus, communicator: Communicator) -> None:
 
 def _init(status: StokeStatus) -> None:
     # Its default of 30 s would end a rank that waits for a slow one.
-    timeout = os.environ.get("HOROVOD_GLOO_TIMEOUT_SECONDS", int(status.timeout) + 10)
+    seconds = int(transport_timeout(status.timeout).total_seconds())
+    timeout = os.environ.get("HOROVOD_GLOO_TIMEOUT_SECONDS", seconds)
     with variables(HOROVOD_GLOO_TIMEOUT_SECONDS=timeout):
         hvd.init()
 
@@ -67,7 +70,7 @@ def _init(status: StokeStatus) -> None:
 def _rendezvous(status: StokeStatus, communicator: Communicator) -> dict[str, object]:
     """Start the server on rank 0, and return the variables that horovodrun would have set."""
     rank = communicator.rank
-    address = _own_address(status, os.environ.get("MASTER_ADDR"))
+    address = _own_address(status, os.environ.get("MASTER_ADDR") or slurm.first_host())
     port = None
     if rank == 0:
         server = RendezvousHTTPServer((address, 0), RendezvousHandler, verbose=0)
@@ -94,20 +97,17 @@ def _rendezvous(status: StokeStatus, communicator: Communicator) -> dict[str, ob
 
 def _own_address(status: StokeStatus, peer: str | None) -> str:
     """This host's address as the other hosts reach it, or loopback if there are none."""
-    if status.ranks.local_world_size == status.ranks.world_size:
-        return _LOOPBACK
+    if rendezvous.on_one_host(status):
+        return network.LOOPBACK
     chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-    for entry in psutil.net_if_addrs().get(chosen, ()):
-        if entry.family == socket.AF_INET:
-            return str(entry.address)
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        # Connecting a datagram socket sends nothing. It only picks the route.
-        probe.connect((peer or socket.gethostname(), 1))
-        return str(probe.getsockname()[0])
+    address = network.interfaces().get(chosen)
+    address = address or network.address_towards(peer or socket.gethostname())
+    if address is None:
+        raise StokeError("Cannot tell how the other hosts reach this one. Set GLOO_SOCKET_IFNAME.")
+    return address
 
 
 def _interface(address: str) -> str:
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            return str(name)
+    if name := network.interface_with(address):
+        return name
     raise StokeError(f"No network interface has the address {address}. Set HOROVOD_GLOO_IFACE.")

@@ -1,0 +1,89 @@
+"""Serving torch's key-value store, and using one whose host may be gone."""
+
+import contextlib
+import select
+import socket
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from stoke_like.runtime import network
+
+T = TypeVar("T")
+
+
+def host_store(host: str, timeout: timedelta, port: int = 0) -> dist.TCPStore:
+    """A new store, by default on a free port. Left to itself, torch listens on every interface.
+
+    It is multi-tenant: torch joins it where it would start another on the same port.
+    """
+    listener = network.listen(host, port)
+    return dist.TCPStore(
+        host,
+        listener.getsockname()[1],
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def without_prefix(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def own_connection(store: dist.Store) -> dist.Store:
+    """For another thread: the main one may hold the first connection in a blocking wait."""
+    clone: dist.Store = store.clone()  # type: ignore[attr-defined]
+    return clone
+
+
+class Lifeline:
+    """An idle connection to a store's server, which shows when the server is gone.
+
+    The store would show it too, but with a page of C++ frames on the user's terminal.
+    """
+
+    def __init__(self, store: dist.Store) -> None:
+        self._socket: socket.socket | None = None
+        self._cut = False
+        server = without_prefix(store)
+        if isinstance(server, dist.TCPStore):
+            try:
+                self._socket = socket.create_connection((server.host, server.port), timeout=30)
+            except OSError:
+                self._cut = True
+
+    def holds(self) -> bool:
+        if self._socket is not None and not self._cut:
+            # The server never writes here, so anything to read is the end.
+            events = select.poll()
+            events.register(self._socket, select.POLLIN)
+            self._cut = bool(events.poll(0))
+        return not self._cut
+
+    def close(self) -> None:
+        self._cut = True
+        if self._socket is not None:
+            self._socket.close()
+
+
+def ask(store: dist.Store, question: Callable[[dist.Store], T], seconds: float = 2) -> T | None:
+    """The answer, or None if the store gives none in time. Its own calls can block for ever."""
+    answers: list[T] = []
+
+    def run() -> None:
+        with contextlib.closing(Lifeline(store)) as line, contextlib.suppress(RuntimeError):
+            if line.holds():
+                answers.append(question(store))
+
+    thread = threading.Thread(target=run, name="stoke-store", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return answers[0] if answers else None
