@@ -1,6 +1,7 @@
 """One training loop for every PyTorch backend: change the flag, not the result."""
 
 from stoke_like import init
+from stoke_like.checkpoint.downloads import local_path
 from stoke_like.configs import (
     AMPConfig,
     ApexConfig,
@@ -33,7 +34,7 @@ from stoke_like.configs import (
 )
 from stoke_like.configs.files import load_config
 from stoke_like.data import BucketedDistributedSampler
-from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.errors import CheckpointError, StokeError, StokeWarning
 from stoke_like.notebook import launch
 from stoke_like.status import StatusError, StokeStatus
 from stoke_like.stoke import Stoke
@@ -47,6 +48,7 @@ __all__ = [
     "ApexConfig",
     "BackendOptions",
     "BucketedDistributedSampler",
+    "CheckpointError",
     "ClipGradConfig",
     "ClipGradNormConfig",
     "DDPConfig",
@@ -84,5 +86,6 @@ __all__ = [
     "init",
     "launch",
     "load_config",
+    "local_path",
     "seed_everything",
 ]

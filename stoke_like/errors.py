@@ -7,3 +7,7 @@ class StokeError(RuntimeError):
 
 class StokeWarning(UserWarning):
     """Training goes on, but not quite as it was asked for."""
+
+
+class CheckpointError(StokeError, OSError):
+    """A checkpoint could not be written or read. It is raised on all ranks."""

@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset, Sampler
 
-from stoke_like.checkpoint.whole import full_state_dict
 from stoke_like.configs import (
     ClipGradConfig,
     ClipGradNormConfig,
@@ -22,18 +21,20 @@ from stoke_like.configs import (
 )
 from stoke_like.data import Batch, Placement, StokeDataLoader, batch_of, current_batch
 from stoke_like.errors import StokeError
-from stoke_like.facade.reports import Loss, Reports
+from stoke_like.facade.reports import Loss
 from stoke_like.facade.run import Run, is_trained
+from stoke_like.facade.saving import Saving
 from stoke_like.model.frozen import FrozenModel
 from stoke_like.status import StokeStatus
+from stoke_like.training.arguments import checked_losses, checked_weight
 from stoke_like.training.loss_scale import LossScale
 from stoke_like.training.losses import LossFunctions, LossTracker
-from stoke_like.training.window import NOT_DUE, StepResult, checked_losses, checked_weight
+from stoke_like.training.window import NOT_DUE, StepResult
 
 T = TypeVar("T")
 
 
-class Stoke(Reports):
+class Stoke(Saving):
     """Wraps a model and its optimizer. The model is moved and trained in place.
 
     All ranks construct it together, and start from rank 0's weights. docs/reference.md explains
@@ -107,8 +108,7 @@ class Stoke(Reports):
         self._losses = LossTracker(self._status.ema_weight, width)
         self._batch_in_training: Batch | None = None
         self._model_is_checked = False
-        if self._status.verbose:
-            self.print(self._status)
+        self._announce(self._status)
 
     # The loop.
 
@@ -163,15 +163,16 @@ class Stoke(Reports):
     def flush(self) -> StepResult:
         """Apply the window as it is, however short. Nothing happens if it is empty."""
         window = self._open().window
-        return self._update() if window.count or window.has_gradients else NOT_DUE
+        return NOT_DUE if window.is_empty else self._update()
 
     def _update(self) -> StepResult:
         run = self._run
         with run.communicator.call("step()", ends_update=True):
-            result = run.window.apply()
+            result, news = run.window.apply(self._news())
             run.share_buffers()
         self._losses.new_window()
         self._model_is_checked = False
+        self._act_on_news(*news)
         return result
 
     def _check_model(self) -> None:
@@ -221,9 +222,11 @@ class Stoke(Reports):
         run, horovod = self._open(), self.horovod_config
         fork_server = horovod is not None and horovod.use_fork_server
         placement = Placement(
-            run.communicator, self.batch_size, self.grad_accum, run.seed, fork_server
+            run.communicator, self.batch_size, self.grad_accum, run.loaders.seed, fork_server
         )
-        return StokeDataLoader(placement=placement, **options)
+        loader: StokeDataLoader[T] = StokeDataLoader(placement=placement, **options)
+        run.loaders.add(loader, reports=self.is_main)
+        return loader
 
     def add_frozen(
         self, module: nn.Module, device: torch.device | str | int | None = None
@@ -255,14 +258,6 @@ class Stoke(Reports):
             yield run.backend.module
 
     # State.
-
-    def full_state_dict(self, trainable_only: bool = False) -> dict[str, Any]:
-        """Called on all ranks. Rank 0 gets whole CPU tensors under the model's own keys, with
-        master weights where there are any; the others get an empty dict.
-        """
-        run = self._open()
-        with run.communicator.call("full_state_dict()"):
-            return full_state_dict(run.backend, run.layout, trainable_only)
 
     def close(self) -> None:
         """Take our hooks off the model, and end the process group if it is ours and unused."""
@@ -299,8 +294,7 @@ class Stoke(Reports):
     @property
     def loss_scale(self) -> float | None:
         """The current scale in any fp16 form, else None."""
-        scale = self._run.window.scale
-        return self._run.backend.own_loss_scale if scale is None else scale.value
+        return min((state["scale"] for state in self._run.window.scale_states()), default=None)
 
     @property
     def scaler(self) -> LossScale | None:

@@ -25,7 +25,9 @@ def combinations(gpu):
 
 @pytest.fixture(scope="session")
 def outcomes(request, tmp_path_factory):
-    parameters = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
+    parameters = [
+        item.callspec.params for item in request.session.items if hasattr(item, "callspec")
+    ]
     selected = [params["contract"] for params in parameters if "contract" in params]
     return Outcomes(selected, lambda: tmp_path_factory.mktemp("contract"))
 

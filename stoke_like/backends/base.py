@@ -114,14 +114,12 @@ class Backend(abc.ABC):
             for leaf in thawed:
                 leaf.requires_grad_(True)
 
-    @property
-    def own_loss_scale(self) -> float | None:
-        """The loss scale, where the library keeps it."""
-        return None
+    def own_scale_states(self) -> list[dict[str, Any]]:
+        """The loss scale's state, under the key "scale", where the library keeps it."""
+        return []
 
-    @own_loss_scale.setter
-    def own_loss_scale(self, scale: float) -> None:
-        raise NotImplementedError
+    def load_own_scale_state(self, state: dict[str, Any]) -> None:
+        pass
 
     def _freezable(self) -> list[Tensor]:
         return self.leaves

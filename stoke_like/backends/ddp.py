@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from stoke_like.backends.base import Setup
+from stoke_like.backends.in_order import agreed_order
 from stoke_like.backends.replicated import Replicated
 
 
@@ -55,6 +56,8 @@ class DDP(Replicated):
         self._config = config = self.status.ddp_config
         self.shares_buffers = config.broadcast_buffers
         self._sparse = [m.weight for m in self.module.modules() if has_sparse_gradient(m)]
+        # DDP never forms its buckets anew when it looks for unused parameters.
+        self._has_buckets = config.find_unused_parameters or config.static_graph
         with warnings.catch_warnings():
             # The new name is not in every torch that we support.
             warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
@@ -81,7 +84,7 @@ class DDP(Replicated):
             super().backward(loss, closes_window=reduces, keep_graph=keep_graph)
 
     def _backward_and_reduce(self, loss: Tensor) -> None:
-        if self._sparse:
+        if self._sparse or not self._has_buckets:
             loss.backward()
             self._reduce()
             return
@@ -94,7 +97,21 @@ class DDP(Replicated):
         for weight in self._sparse:
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight).to_sparse(1)  # type: ignore[arg-type]
+        if not self._has_buckets:
+            self._form_buckets()
         self._touch(self.leaves, arm=True)
+
+    def _form_buckets(self) -> None:
+        """DDP forms its buckets from the order of its first backward. Give it an empty one."""
+        self._has_buckets = True
+        dense = [leaf for leaf in self.leaves if leaf.grad is not None and not leaf.grad.is_sparse]
+        gradients = [leaf.grad for leaf in dense]
+        for leaf in dense:
+            leaf.grad = None
+        for number, index in enumerate(agreed_order(self.watch, self.communicator)):
+            self._touch([self.leaves[index]], arm=number == 0)
+        for leaf, gradient in zip(dense, gradients, strict=True):
+            leaf.grad = gradient
 
     @torch.enable_grad()
     def _touch(self, parameters: list[Tensor], *, arm: bool) -> None:

@@ -26,7 +26,7 @@ class InOrder:
         self._send = send
         self._watch = watch
         self._communicator = communicator
-        self._order = list(reversed(range(len(parameters))))
+        self._order: list[int] = []
         self._learnt = False
         self._sent = 0
         self._overlap = False
@@ -34,7 +34,7 @@ class InOrder:
     def begin(self, *, overlap: bool) -> None:
         """With `overlap`, a gradient is taken as final on arrival."""
         self._sent = 0
-        self._overlap = self._watch.once_only = overlap
+        self._overlap = self._watch.once_only = overlap and self._learnt
 
     def advance(self, *_: object) -> None:
         order, fired = self._order, self._watch.fired
@@ -44,16 +44,22 @@ class InOrder:
 
     def finish(self) -> None:
         self._overlap = False
+        if not self._learnt:
+            self._order, self._learnt = agreed_order(self._watch, self._communicator), True
         for index in self._order[self._sent :]:
             fill_missing_gradient(self._parameters[index])
             self._send(index)
         self._sent = 0
 
-    def learn(self) -> None:
-        """Adopt the order of rank 0's last backward, once, so that little has to wait."""
-        if not self._learnt:
-            self._learnt = True
-            self._order = self._communicator.broadcast([*self._watch.fired, *self._watch.missing()])
+
+def agreed_order(watch: GradientWatch, communicator: Communicator) -> list[int]:
+    """The order of rank 0's last backward, in which gradients will have to wait the least.
+
+    It is adopted before the first reduction, and not after it: a gradient's place in a bucket
+    decides the order in which ranks are summed, and a resumed run must round as the first did.
+    """
+    order: list[int] = communicator.broadcast([*watch.fired, *watch.missing()])
+    return order
 
 
 def fill_missing_gradient(parameter: Tensor) -> None:

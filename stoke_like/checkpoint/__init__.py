@@ -1,1 +1,1 @@
-"""Whole state out of shards, and back."""
+"""One checkpoint format for every backend. docs/checkpoint-format.md describes it."""

@@ -11,15 +11,17 @@ from stoke_like.backends.base import Backend
 from stoke_like.model.layout import Layout, Slot
 from stoke_like.runtime.communicator import as_bytes
 
+#: A parameter's runs of elements, as (start, size), with the ranks that hold each.
+Runs = dict[tuple[int, int], list[int]]
 
-def holders(backend: Backend, names: Sequence[str]) -> dict[str, dict[tuple[int, int], int]]:
-    """For each parameter, its runs (start, size) with the first rank that holds each."""
+
+def holders(backend: Backend, names: Sequence[str]) -> dict[str, Runs]:
     mine = [(backend.shards[name].start, backend.shards[name].size) for name in names]
-    found: dict[str, dict[tuple[int, int], int]] = {name: {} for name in names}
+    found: dict[str, Runs] = {name: {} for name in names}
     for rank, runs in enumerate(backend.communicator.gather_objects(mine)):
         for name, run in zip(names, runs, strict=True):
             if run[1]:
-                found[name].setdefault(run, rank)
+                found[name].setdefault(run, []).append(rank)
     return found
 
 
@@ -40,16 +42,14 @@ def full_state_dict(backend: Backend, layout: Layout, trainable_only: bool) -> d
     return state
 
 
-def _assemble(
-    backend: Backend, name: str, layout: Layout, runs: dict[tuple[int, int], int]
-) -> Tensor | None:
+def _assemble(backend: Backend, name: str, layout: Layout, runs: Runs) -> Tensor | None:
     communicator, master = backend.communicator, backend.shards[name].master.detach()
     if communicator.rank != 0:
-        if communicator.rank in runs.values():
+        if any(ranks[0] == communicator.rank for ranks in runs.values()):
             dist.send(as_bytes(master.cpu().reshape(-1)), 0, communicator.host_group)
         return None
     whole = torch.empty(layout.shapes[name], dtype=master.dtype, device="cpu")
-    for (start, size), rank in runs.items():
+    for (start, size), (rank, *_) in runs.items():
         part = whole.view(-1)[start : start + size]
         if rank == 0:
             part.copy_(master.reshape(-1))

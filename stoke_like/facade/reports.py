@@ -107,6 +107,10 @@ class Reports(Collectives):
         means: list[float] = (sums[:-1] / sums[-1]).tolist()
         return means
 
+    def _announce(self, msg: Any) -> None:
+        if self._status.verbose:
+            self.print(msg)
+
     def _print_losses(self, heading: str, losses: Any, single_line: bool) -> None:
         if isinstance(losses, (list, tuple)):
             self.print([f"{heading} {i}: {loss:.3f}" for i, loss in enumerate(losses)], single_line)

@@ -1,7 +1,6 @@
 """Putting a run together, in the one order that works for every backend."""
 
 import contextlib
-import hashlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,7 @@ from stoke_like.backends import backend_class
 from stoke_like.backends.base import Backend, Setup
 from stoke_like.backends.ddp import has_sparse_gradient
 from stoke_like.data import Batch, current_batch
+from stoke_like.data.registry import LoaderRegistry
 from stoke_like.errors import StokeError
 from stoke_like.facade.agreement import check_agreement
 from stoke_like.model.changes import ChangeGuard
@@ -25,6 +25,7 @@ from stoke_like.model.weights import InitialWeights
 from stoke_like.runtime import sync_batch_norm
 from stoke_like.runtime.communicator import Communicator
 from stoke_like.runtime.precision import Precision
+from stoke_like.runtime.randomness import rank_seed
 from stoke_like.runtime.session import Session, pick_device
 from stoke_like.status import StokeStatus
 from stoke_like.training.divisible import check_divisible
@@ -54,7 +55,7 @@ class Run:
         self.batch: Batch | None = None
         kind, device = backend_class(status.backend), pick_device(status)
         _check_module(module, kind, status)
-        built = build_optimizer(optimizer, module)
+        self.optimizer = built = build_optimizer(optimizer, module)
         check_divisible(built, kind.divides, status.backend, device)
         self.undo = contextlib.ExitStack()
         try:
@@ -91,9 +92,9 @@ class Run:
         status.set_post_init_values(communicator.world_size)
         check_agreement(communicator, status, module, optimizer)
         if status.seed is None:
-            self.seed: int = communicator.broadcast(torch.initial_seed())
+            self.loaders = LoaderRegistry(communicator.broadcast(torch.initial_seed()))
         else:
-            self.seed = status.seed
+            self.loaders = LoaderRegistry(status.seed)
             seed_everything(rank_seed(status.seed, communicator.rank))
         self.precision = Precision.of(status, communicator.device)
         self.layout = Layout(module)
@@ -141,12 +142,6 @@ class Run:
     def close(self, why: str = "close() was called") -> None:
         self.why_closed = self.why_closed or why
         self.undo.close()
-
-
-def rank_seed(seed: int, rank: int) -> int:
-    """Not `seed + rank`, under which runs with neighbouring seeds would share streams."""
-    digest = hashlib.sha256(f"{seed}/{rank}".encode()).digest()
-    return int.from_bytes(digest[:4], "little")
 
 
 def is_trained(module: nn.Module) -> bool:

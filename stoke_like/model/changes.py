@@ -15,7 +15,9 @@ class ChangeGuard:
     of one would be lost. `release` undoes a backend's own, passing changes.
     """
 
-    def __init__(self, module: nn.Module, mirrors: Mapping[str, Tensor], release: Callable[[], None]) -> None:
+    def __init__(
+        self, module: nn.Module, mirrors: Mapping[str, Tensor], release: Callable[[], None]
+    ) -> None:
         self._release = release
         self._module = module
         self._parameters = dict(module.named_parameters())

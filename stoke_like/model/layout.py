@@ -20,10 +20,14 @@ class Slot:
     attribute: str
     dtype: torch.dtype | None = None
 
+    @property
+    def is_buffer(self) -> bool:
+        return self.attribute != _EXTRA_STATE
+
     def get(self) -> Any:
-        if self.attribute == _EXTRA_STATE:
-            return self.layer.get_extra_state()
-        return getattr(self.layer, self.attribute)
+        return (
+            getattr(self.layer, self.attribute) if self.is_buffer else self.layer.get_extra_state()
+        )
 
     def snapshot(self) -> Any:
         value = self.get()
@@ -60,7 +64,7 @@ class Layout:
             {
                 (id(slot.layer), slot.attribute): slot
                 for slot in self.keys.values()
-                if isinstance(slot, Slot) and slot.attribute != _EXTRA_STATE
+                if isinstance(slot, Slot) and slot.is_buffer
             }.values()
         )
 

@@ -75,6 +75,13 @@ class Communicator:
         group: dist.ProcessGroup = dist.new_group(timeout=transport_timeout(self.timeout))
         return group
 
+    def for_a_thread(self) -> "Communicator":
+        """For host messages that run beside the main thread's."""
+        if self.world_size == 1:
+            return Communicator.alone(self.device)
+        group = dist.new_group(backend="gloo", timeout=transport_timeout(self.timeout))
+        return Communicator(self.device, group, group)
+
     def barrier(self) -> None:
         with self.call("barrier()"):
             self.sum_on_host(torch.zeros(1))

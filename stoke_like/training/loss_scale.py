@@ -109,18 +109,19 @@ class ScalePerLoss:
                 if leaf.grad is None:
                     leaf.grad = before
                     continue
-                self._norms[index] += leaf.grad.norm(math.inf)
                 leaf.grad *= self._common.value / scale.value
+                self._norms[index] += leaf.grad.norm(math.inf)
                 if before is not None:
                     leaf.grad += before
 
     def update(self, overflow: bool) -> None:
         guilty = [False] * len(self.scales)
         if overflow:
-            guilty = self._communicator.all_reduce(~self._norms.isfinite(), "max").tolist()
+            sizes = self._communicator.all_reduce(self._norms.nan_to_num(math.inf, math.inf), "max")
+            # If no loss overflowed by itself their sum did, and the largest takes the blame.
+            guilty = (sizes == sizes.max()).tolist()
         for scale, own in zip(self.scales, guilty, strict=True):
-            # If no single loss overflowed, their sum did.
-            scale.update(own or (overflow and not any(guilty)))
+            scale.update(own)
         self._norms.zero_()
         self.align()
 

@@ -90,6 +90,22 @@ class LossTracker:
         self._fold()
         return self._numbers(self._accumulated), self._window_count
 
+    def state_dict(self) -> dict[str, Any]:
+        self._fold()
+        return {
+            "last": _stack(self._last) if self._last else None,
+            "ema": self._ema,
+            "accumulated": self._accumulated,
+            "accumulated_count": self._window_count,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Trackers of another number of losses start afresh."""
+        self.reset()
+        if state["last"] is not None and len(state["last"]) == (self._width or 1):
+            self._last, self._ema = list(state["last"]), state["ema"]
+            self._accumulated, self._window_count = state["accumulated"], state["accumulated_count"]
+
     def in_form(self, numbers: list[float]) -> Any:
         return numbers[0] if self._width is None else numbers
 
@@ -100,7 +116,9 @@ class LossTracker:
             len(self._pending), -1
         )
         in_window = values[self._window_start :].sum(0)
-        self._accumulated = in_window + (0 if self._accumulated is None else self._accumulated)
+        if self._accumulated is not None:
+            in_window += self._accumulated.to(values.device)
+        self._accumulated = in_window
         self._window_count += len(values[self._window_start :])
         keep = 1 - self._ema_weight
         ages = torch.arange(len(values) - 1, -1, -1, dtype=values.dtype, device=values.device)

@@ -82,7 +82,7 @@ def bind(optimizer: Optimizer, layout: Layout, shards: Mapping[str, Shard]) -> l
             if old := optimizer.state.get(group["params"][index]):
                 shard, shape = shards[name], layout.shapes[name]
                 state[shard.master] = {
-                    key: _moved(optimizer, value, shard, shape, key) for key, value in old.items()
+                    key: _moved(group, key, value, shard, shape) for key, value in old.items()
                 }
         group["params"] = [shards[names[index]].master for index in held]
         if "param_names" in group:
@@ -93,18 +93,20 @@ def bind(optimizer: Optimizer, layout: Layout, shards: Mapping[str, Shard]) -> l
     return groups
 
 
-def _moved(optimizer: Optimizer, value: Any, shard: Shard, shape: torch.Size, key: str) -> Any:
-    master = shard.master
+def _moved(group: dict[str, Any], key: str, value: Any, shard: Shard, shape: torch.Size) -> Any:
+    if isinstance(value, Tensor) and value.is_meta:
+        # Adagrad makes its state at once, even for a model that has no values yet.
+        start = group.get("initial_accumulator_value", 0) if key == "sum" else 0
+        value = torch.full((), start, dtype=value.dtype).expand(value.shape)
+    if not isinstance(value, Tensor) or key == "step" or value.shape != shape:
+        return place_state(group, key, value, shard.master)
+    dtype = shard.master.dtype if value.is_floating_point() else value.dtype
+    return shard.part_of(value).to(shard.master.device, dtype, copy=True)
+
+
+def place_state(group: dict[str, Any], key: str, value: Any, master: Tensor) -> Any:
+    """State that is not per element goes where torch's optimizers expect it."""
     if not isinstance(value, Tensor):
         return value
-    if value.is_meta:
-        # Adagrad makes its state at once, even for a model that has no values yet.
-        start = optimizer.defaults.get("initial_accumulator_value", 0) if key == "sum" else 0
-        value = torch.full((), start, dtype=value.dtype).expand(value.shape)
-    if key == "step":
-        on_device = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
-        return value.to(master.device) if on_device else value
-    if value.shape != shape:
-        return value if value.ndim == 0 else value.to(master.device)
-    dtype = master.dtype if value.is_floating_point() else value.dtype
-    return shard.part_of(value).to(master.device, dtype, copy=True)
+    on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
+    return value.to("cpu" if on_host else master.device)

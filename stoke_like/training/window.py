@@ -19,8 +19,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from stoke_like.backends.base import Backend
 from stoke_like.errors import StokeError
 from stoke_like.training.gradients import Finisher, dense_values
-from stoke_like.training.loss_scale import ScalePerLoss, loss_scale_for
+from stoke_like.training.loss_scale import LossScale, ScalePerLoss, loss_scale_for
 from stoke_like.training.zero_weight import gradients_zeroed
+
+_OVERFLOW = torch.tensor(math.inf, device="cpu")
 
 
 @attrs.frozen(repr=False, eq=False)
@@ -44,6 +46,8 @@ class StepResult:
 
 
 NOT_DUE = StepResult()
+_EMPTY = StepResult(skipped=True)
+_OVERFLOWED = StepResult(False, True, _OVERFLOW)
 
 
 class Window:
@@ -59,10 +63,12 @@ class Window:
         self.per_loss = None
         if self.scale and status.is_fp16_apex and status.apex_config.scaler_per_loss and losses > 1:
             self.per_loss = ScalePerLoss(self.scale, losses, communicator)
+        #: Reduced gradients that a save in mid-window has taken out of the backend, by index.
+        self.carry: dict[int, Tensor] = {}
+        self._carrying = self._carry_overflowed = False
         #: A typical weight, the same on all ranks. Raw token counts would overflow fp16.
-        self.reference = 0.0
-        self.has_gradients = False
-        self.stepping = False
+        self._reference = 0.0
+        self._backend_has_gradients = self._stepping = False
         self._backend = backend
         self._communicator = communicator
         self._weight = 0.0
@@ -71,15 +77,19 @@ class Window:
             status.grad_clip, status.skip_nonfinite, backend.shard_group, communicator.device
         )
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.count or self._backend_has_gradients or self._carrying)
+
     def backward(self, losses: Sequence[Tensor], weight: float) -> None:
-        if not self.reference:
+        if not self._reference:
             with self._communicator.call("backward()"):
-                self.reference = self._communicator.all_reduce(float(weight), "max")
+                self._reference = self._communicator.all_reduce(float(weight), "max")
         backend, watch = self._backend, self._backend.watch
-        factor = weight and weight / (self.reference * self.size)
+        factor = weight and weight / (self._reference * self.size)
         if self.scale is not None:
             losses = [loss.float() for loss in losses]
-        self.has_gradients = True
+        self._backend_has_gradients = True
         watch.begin()
         try:
             with contextlib.nullcontext() if weight else gradients_zeroed(losses):
@@ -90,6 +100,9 @@ class Window:
         self._weight += weight
         self.count += 1
         self.backward_steps += 1
+        # One at a time, so that the sum has the same order, and bits, as without the save.
+        if self._carrying and self.count < self.size:
+            self._drain()
 
     def _run_backward(self, losses: Sequence[Tensor], factor: float) -> None:
         backend: Any = self._backend
@@ -107,23 +120,24 @@ class Window:
             loss = loss * factor
         backend.backward(loss, closes_window=self.count + 1 >= self.size)
 
-    def apply(self) -> StepResult:
-        if not self.has_gradients:
-            self.count = 0
-            return StepResult(skipped=True)
-        total, unused = self._tally()
-        factor = self._communicator.world_size * self.reference * self.size / (total or 1)
-        if self.scale is not None:
-            factor /= self.scale.value
+    def apply(self, news: Sequence[bool]) -> tuple[StepResult, Sequence[float]]:
+        """`news` rides on the update's message, and comes back true where any rank's was."""
+        total, unused, heard = self._tally(news)
         # What stands if the library finds an overflow by itself.
-        result = StepResult(False, True, torch.tensor(math.inf) if total else None)
+        result = _OVERFLOWED if total else _EMPTY
 
         def update_masters() -> None:
             nonlocal result
-            if total:
-                result = self._update_masters(factor, unused)
+            if total and not self._carry_overflowed:
+                result = self._update_masters(self._unit / total, unused)
 
-        self._backend.update(update_masters)
+        if self._backend_has_gradients:
+            self._backend.update(update_masters)
+        elif self._carrying:
+            update_masters()
+            for master in self._masters:
+                master.grad = None
+            self._backend.publish()
         if total:
             self._adapt_scale(result.skipped, total)
         self._start_afresh()
@@ -132,30 +146,40 @@ class Window:
             self.optimizer_steps += 1
             if self.scheduler is not None:
                 self.scheduler.step()
-        return result
+        return result, heard
 
-    def _tally(self) -> tuple[float, Sequence[int]]:
+    @property
+    def _unit(self) -> float:
+        """What turns the backend's gradients into `sum(w * g)`."""
+        unit = self._communicator.world_size * self._reference * self.size
+        return unit if self.scale is None else unit / self.scale.value
+
+    def _tally(self, news: Sequence[bool] = ()) -> tuple[float, Sequence[int], Sequence[float]]:
         """The update's one message: the total weight, and the parameters that no rank used."""
         used, count = self._backend.watch.used, len(self._masters)
         if self._communicator.world_size == 1:
-            return self._weight, () if len(used) == count else list(set(range(count)) - used)
+            return self._weight, () if len(used) == count else list(set(range(count)) - used), news
         flags = [1] * count if len(used) == count else [index in used for index in range(count)]
-        message = torch.tensor([*flags, self._weight], dtype=torch.float64, device="cpu")
+        message = torch.tensor([*flags, self._weight, *news], dtype=torch.float64, device="cpu")
         self._communicator.sum_on_host(message)
-        *users, total = message.tolist()
-        return total, [index for index, number in enumerate(users) if not number]
+        sums = message.tolist()
+        return sums[count], [i for i in range(count) if not sums[i]], sums[count + 1 :]
 
     def _update_masters(self, factor: float, unused: Sequence[int]) -> StepResult:
+        for index, carried in self.carry.items():
+            master = self._masters[index]
+            if master.numel():
+                master.grad = carried if master.grad is None else carried.add_(master.grad)
         for index in unused:
             self._masters[index].grad = None
         gradients = [dense_values(master) for master in self._masters if master.grad is not None]
         fit, norm = self._finisher.finish(gradients, factor)
         if fit:
-            self.stepping = True
+            self._stepping = True
             try:
                 self.optimizer.step()
             finally:
-                self.stepping = False
+                self._stepping = False
         return StepResult(fit, not fit, norm)
 
     def _adapt_scale(self, overflow: bool, total: float) -> None:
@@ -163,7 +187,7 @@ class Window:
             scale.update(overflow)
         if self._backend.precision.low == torch.float16 and self.count:
             typical = total / (self._communicator.world_size * self.count)
-            self.reference = max(self.reference, typical)
+            self._reference = max(self._reference, typical)
 
     def discard(self) -> None:
         """Drop the gradients, with their weights. The count stays."""
@@ -172,41 +196,86 @@ class Window:
 
     def _start_afresh(self) -> None:
         self._weight = 0.0
-        self.has_gradients = False
+        self._backend_has_gradients = self._carrying = self._carry_overflowed = False
+        self.carry.clear()
         self._backend.forwards = 0
         self._backend.watch.used.clear()
 
     def refuse_outside_step(self, *_: object) -> None:
-        if not self.stepping:
+        if not self._stepping:
             raise StokeError(
                 "optimizer.step() was called directly, on gradients that are not yet weighted or "
                 "shared with the other ranks. Call s.step()."
             )
 
+    def _drain(self) -> None:
+        """An update that keeps the gradients: only there does every backend show them."""
+        shown = False
 
-def checked_losses(loss: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
-    losses = loss if isinstance(loss, (list, tuple)) else (loss,)
-    for item in losses:
-        if not isinstance(item, Tensor):
-            raise TypeError(f"backward takes tensors, not {type(item).__name__}.")
-        if item.numel() != 1:
-            raise ValueError(
-                f"backward takes the micro-batch's mean loss, not a tensor of shape "
-                f"{tuple(item.shape)}. Pass loss.mean(), with weight=loss.numel()."
+        def take() -> None:
+            nonlocal shown
+            shown = True
+            for index, master in enumerate(self._masters):
+                if master.grad is not None and index in self.carry:
+                    self.carry[index] += master.grad
+                elif master.grad is not None:
+                    self.carry[index] = master.grad.to_dense().clone()
+
+        with self._communicator.call("backward() after a save"):
+            self._backend.update(take)
+        self._carry_overflowed |= not shown
+        self._carrying, self._backend_has_gradients = True, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """On all ranks. Afterwards `carry` has the gradients that go with it."""
+        if self._backend_has_gradients:
+            self._drain()
+        total, unused, _ = self._tally()
+        for index in unused:
+            self.carry.pop(index, None)
+        status = self._backend.status
+        return {
+            "samples": self.count * status.batch_size * status.world_size,
+            "weight": total,
+            "reference_weight": self._reference,
+            "gradient_unit": self._unit,
+            "overflowed": self._carry_overflowed,
+        }
+
+    def load_state_dict(self, state: dict[str, Any], carry: dict[int, Tensor]) -> list[str]:
+        """After the loss scale. Returns what does not carry over."""
+        status = self._backend.status
+        self._reference = state["reference_weight"]
+        self.count, rest = divmod(state["samples"], status.batch_size * status.world_size)
+        if state["weight"]:
+            self._weight = state["weight"] if self._communicator.rank == 0 else 0.0
+            self._carrying, self._carry_overflowed = True, state["overflowed"]
+            self.carry.update(
+                {i: g.mul_(state["gradient_unit"] / self._unit) for i, g in carry.items()}
             )
-    attached = [item.reshape(()) if item.ndim else item for item in losses if item.requires_grad]
-    if not attached:
-        raise StokeError(
-            "The loss has no graph: it was detached, or computed under no_grad, frozen() or "
-            "unsharded(). Compute it from s.model(...) outside them."
-        )
-    return attached
+            self._backend.watch.used.update(carry)
+        if not rest:
+            return []
+        return [
+            f"It was saved {state['samples']} samples into a window, which is no whole number of "
+            f"this run's micro-batches. All samples count, but this window is {rest} longer."
+        ]
 
+    def _scales(self) -> list[LossScale]:
+        return self.per_loss.scales if self.per_loss else [self.scale] if self.scale else []
 
-def checked_weight(weight: Any) -> float:
-    if isinstance(weight, (str, bytes, list, tuple)) or getattr(weight, "numel", lambda: 1)() != 1:
-        raise ValueError(f"weight must be one number, such as mask.sum(), not {weight!r}.")
-    number = float(weight.detach() if isinstance(weight, Tensor) else weight)
-    if not 0 <= number < math.inf:
-        raise ValueError(f"weight must be finite and not negative, not {number}.")
-    return number
+    def scale_states(self) -> list[dict[str, Any]]:
+        return self._backend.own_scale_states() or [scale.state_dict() for scale in self._scales()]
+
+    def load_scale_states(self, states: list[dict[str, Any]]) -> list[str]:
+        if not states:
+            fresh = ["The loss scale starts afresh, because the checkpoint has none."]
+            return fresh if self.scale_states() else []
+        smallest = min(states, key=lambda state: state["scale"])
+        self._backend.load_own_scale_state(smallest)
+        scales = self._scales()
+        for index, scale in enumerate(scales):
+            scale.load_state_dict(states[index] if len(states) == len(scales) else smallest)
+        if self.per_loss is not None:
+            self.per_loss.align()
+        return []

@@ -60,7 +60,8 @@ def streams_that_end_at_different_times(job):
     run_epoch(s, loader)
     steps = range(max(len(x) for x, _ in data) // BATCH)
     job.plain(
-        model, [[[(x[BATCH * i :][:BATCH], y[BATCH * i :][:BATCH]) for x, y in data]] for i in steps]
+        model,
+        [[[(x[BATCH * i :][:BATCH], y[BATCH * i :][:BATCH]) for x, y in data]] for i in steps],
     )
     job.same_weights(s, model)
     assert len(evaluate(s, loader)[0]) == sum(len(x) for x, _ in data)

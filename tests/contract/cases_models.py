@@ -10,9 +10,9 @@ from contract.job import BATCH, adamw_in_groups, distance, mse, sgd
 from contract.models import INPUTS, OUTPUTS, WIDTH, Net, Normed, Tied, partly_frozen
 from contract.registry import case
 from stoke_like import DDPConfig, HorovodConfig, count_parameters, init
-from stoke_like.facade.run import rank_seed
 from stoke_like.model.weights import InitialWeights
 from stoke_like.runtime.communicator import Communicator
+from stoke_like.runtime.randomness import rank_seed
 
 CPU = torch.device("cpu")
 

@@ -10,6 +10,7 @@ import attrs
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import FSDPModule
 
 import stoke_like as sl
@@ -134,14 +135,15 @@ def reductions_per_window(job, no_sync):
 
     def count(group, bucket):
         calls.append(bucket.buffer().numel())
-        return torch.distributed.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook(None, bucket)
+        return allreduce_hook(None, bucket)
 
     backend_of(s).ddp.register_comm_hook(None, count)
     model, windows = job.model(), job.windows([3, 3])
     job.train(s, windows)
     job.plain(model, windows)
     job.same_weights(s, model)
-    assert sum(calls) == s.num_model_parameters * (2 if no_sync else 6)
+    # One more pass, at the start, forms the buckets.
+    assert sum(calls) == s.num_model_parameters * (1 + (2 if no_sync else 6))
 
 
 @case(applies=only("ddp"))
@@ -161,7 +163,12 @@ def fairscale_on_the_cpu_leaves_torch_alone(job):
     from fairscale.nn.data_parallel import fully_sharded_data_parallel as source
 
     def names():
-        return torch.cuda.stream, torch.cuda.current_stream, torch.Tensor.record_stream, source.torch
+        return (
+            torch.cuda.stream,
+            torch.cuda.current_stream,
+            torch.Tensor.record_stream,
+            source.torch,
+        )
 
     before, own, during = names(), job.model(), []
     own.head.register_forward_hook(lambda *_: during.append(names()))
@@ -181,18 +188,19 @@ def fairscale_on_the_cpu_leaves_torch_alone(job):
 def horovod_options(job, config, precision):
     import horovod.torch as hvd
 
-    sent, real = [], hvd.allreduce_async_
+    sent, real = [], hvd.grouped_allreduce_async_
 
-    def spy(tensor, **options):
-        sent.append((tensor.dtype, options, torch._C._current_graph_task_id() != -1))
-        return real(tensor, **options)
+    def spy(tensors, **options):
+        during_backward = torch._C._current_graph_task_id() != -1
+        sent.extend((tensor.dtype, options, during_backward) for tensor in tensors)
+        return real(tensors, **options)
 
-    job.enter_context(pytest.MonkeyPatch.context()).setattr(hvd, "allreduce_async_", spy)
+    job.enter_context(pytest.MonkeyPatch.context()).setattr(hvd, "grouped_allreduce_async_", spy)
     configs = [config, sl.AMPConfig(init_scale=2.0**14)]
     s = job.stoke(configs=configs, precision=precision, grad_accum_steps=2)
     near_plain_torch(job, s, job.windows([2, 2, 1]), job.world if config.op == "Sum" else 1)
     assert hvd.size() == job.world and len(sent) == 3 * len(list(Net().parameters()))
-    dtype, options, during_backward = sent[0]
+    dtype, options, during_backward = sent[len(sent) // 3]
     assert during_backward and dtype == (torch.float16 if config.compression else torch.float32)
     assert options["postscale_factor"] == config.gradient_predivide_factor
 

@@ -113,7 +113,9 @@ def parameters_are_gathered_in_half_the_bytes(job):
 def held(tensors):
     """The bytes of the distinct storages behind these."""
     local = [t.to_local() if isinstance(t, DTensor) else t for t in tensors]
-    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in local}.values())
+    return sum(
+        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in local}.values()
+    )
 
 
 @case(on_three=True)

@@ -111,9 +111,7 @@ class Job(contextlib.ExitStack):
                 scheduler.step()
         return norms
 
-    def compare(
-        self, build=Net, windows=None, loss=mse, optimizer=sgd, weighted=False, **options
-    ):
+    def compare(self, build=Net, windows=None, loss=mse, optimizer=sgd, weighted=False, **options):
         """Train both ways, and require the same weights. Returns the Stoke."""
         windows = windows or self.windows([options.get("grad_accum_steps", 1)] * 4)
         s = self.stoke(self.model(build), optimizer, **options)

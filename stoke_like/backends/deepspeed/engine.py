@@ -118,11 +118,9 @@ class DeepSpeed(Backend):
             for shard in shards:
                 shard.master.grad = None
 
-    @property
-    def own_loss_scale(self) -> float | None:
-        own = self.precision.half_model
-        return float(internals.loss_scaler(self.engine).cur_scale) if own else None
+    def own_scale_states(self) -> list[dict[str, Any]]:
+        return [internals.scale_state(self.engine)] if self.precision.half_model else []
 
-    @own_loss_scale.setter
-    def own_loss_scale(self, scale: float) -> None:
-        internals.loss_scaler(self.engine).cur_scale = scale
+    def load_own_scale_state(self, state: dict[str, Any]) -> None:
+        if self.precision.half_model:
+            internals.load_scale_state(self.engine, state)

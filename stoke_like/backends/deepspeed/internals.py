@@ -63,8 +63,25 @@ def ignore_foreign_backwards(engine: Any, is_ours: Callable[[], bool]) -> None:
     engine._backward_prologue = lambda: prologue() if is_ours() else None
 
 
-def loss_scaler(engine: Any) -> Any:
-    """The object whose `cur_scale` is the loss scale of the engine's own fp16."""
+def scale_state(engine: Any) -> dict[str, Any]:
+    """The loss scale of the engine's own fp16, in a GradScaler's terms."""
+    scaler = _loss_scaler(engine)
+    state = {"scale": float(scaler.cur_scale)}
+    if engine.dynamic_loss_scale():
+        state["_growth_tracker"] = scaler.cur_iter - scaler.last_overflow_iter - 1
+        state["hysteresis"] = getattr(scaler, "cur_hysteresis", 1)
+    return state
+
+
+def load_scale_state(engine: Any, state: dict[str, Any]) -> None:
+    if engine.dynamic_loss_scale():
+        scaler = _loss_scaler(engine)
+        scaler.cur_scale = state["scale"]
+        scaler.last_overflow_iter = scaler.cur_iter - state.get("_growth_tracker", 0) - 1
+        scaler.cur_hysteresis = state.get("hysteresis", getattr(scaler, "cur_hysteresis", 1))
+
+
+def _loss_scaler(engine: Any) -> Any:
     optimizer = engine.optimizer
     return optimizer.loss_scaler if engine.zero_optimization() else optimizer.loss_scale_config
 

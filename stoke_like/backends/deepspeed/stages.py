@@ -44,8 +44,9 @@ class Zero0(DeepSpeed):
 
     def backward(self, loss: Tensor, *, closes_window: bool) -> None:
         # Without ZeRO the engine divides by its loss scale, but never multiplies by it.
-        scale = None if self.status.zero_stage else self.own_loss_scale
-        super().backward(loss if scale is None else loss * scale, closes_window=closes_window)
+        if self.precision.half_model and not self.status.zero_stage:
+            loss = loss * internals.scale_state(self.engine)["scale"]
+        super().backward(loss, closes_window=closes_window)
 
     def update(self, apply: Callable[[], None]) -> None:
         if not self.status.shards_gradients:
@@ -94,7 +95,6 @@ class Zero2(Zero1):
         with self.communicator.call("backward()"):
             self._order.begin(overlap=self.forwards == 1)
             super().backward(loss, closes_window=closes_window)
-            self._order.learn()
 
 
 class Zero3(Gathering, DeepSpeed):

@@ -81,7 +81,6 @@ class ShardedDDP(_ShardedOptimizer):
     def _finish(self) -> None:
         self._order.finish()
         self._reducers.wait()
-        self._order.learn()
 
     def _reopen(self) -> None:
         """The owner has the mean, which the next reduction will divide again."""

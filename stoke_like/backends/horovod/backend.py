@@ -12,6 +12,7 @@ from stoke_like.backends.in_order import InOrder
 from stoke_like.backends.replicated import Replicated
 from stoke_like.errors import StokeError
 
+_GROUP_BYTES = 2**24
 _instances = itertools.count()
 
 
@@ -31,10 +32,13 @@ class Horovod(Replicated):
         if self._config.op == "Adasum" and not hvd.mpi_enabled():
             raise StokeError("Adasum needs MPI: start with `horovodrun --mpi`.")
         super().__init__(setup)
-        # Horovod pairs tensors by name, and two Stoke objects may have the same parameter names.
+        # Horovod pairs tensors by name, and a process may have several Stoke objects.
         self._prefix = f"stoke_like/{next(_instances)}/"
         self._order = InOrder(self.leaves, self._send, self.watch, self.communicator)
-        self._in_flight: list[tuple[int, Tensor, Tensor]] = []
+        self._group: list[tuple[Tensor, Tensor]] = []
+        self._in_flight: list[tuple[int, list[tuple[Tensor, Tensor]]]] = []
+        self._group_bytes = min(_GROUP_BYTES, sum(leaf.nbytes for leaf in self.leaves) // 4)
+        self._room = self._group_bytes
         self.watch.listener = self._order.advance
 
     def _backward_and_reduce(self, loss: Tensor) -> None:
@@ -45,31 +49,45 @@ class Horovod(Replicated):
     @torch.no_grad()
     def _reduce(self) -> None:
         self._order.finish()
-        for handle, message, gradient in self._in_flight:
+        self._send_group()
+        for handle, group in self._in_flight:
             hvd.synchronize(handle)
-            if message is not gradient:
-                gradient.copy_(message)
+            for message, gradient in group:
+                if message is not gradient:
+                    gradient.copy_(message)
         self._in_flight.clear()
-        self._order.learn()
 
     def _send(self, index: int) -> None:
-        gradient, config = self.leaves[index].grad, self._config
+        """In fixed groups: Horovod's own fusion depends on timing, and so would the rounding."""
+        gradient = self.leaves[index].grad
         assert gradient is not None
         wire = torch.float32 if gradient.dtype == torch.bfloat16 else gradient.dtype
-        message = gradient.to(torch.float16 if config.compression else wire).contiguous()
-        op, before = getattr(hvd, config.op), 1 / config.gradient_predivide_factor
-        after = 1 / before
-        if config.op == "Average" and message.dtype == torch.float16 and before == 1:
+        message = gradient.to(torch.float16 if self._config.compression else wire).contiguous()
+        if self._group and self._group[0][0].dtype != message.dtype:
+            self._send_group()
+        self._group.append((message, gradient))
+        self._room -= gradient.nbytes
+        if self._room <= 0:
+            self._send_group()
+
+    def _send_group(self) -> None:
+        group, self._group, self._room = self._group, [], self._group_bytes
+        if not group:
+            return
+        config = self._config
+        op, after = getattr(hvd, config.op), config.gradient_predivide_factor
+        before = 1 / after
+        if config.op == "Average" and group[0][0].dtype == torch.float16 and after == 1:
             # Its Average sums first, which overflows 16 bits where the mean would not.
             op, before = hvd.Sum, 1 / hvd.size()
-        handle = hvd.allreduce_async_(
-            message,
-            name=self._prefix + self.watch.names[index],
+        handle = hvd.grouped_allreduce_async_(
+            [message for message, _ in group],
+            name=f"{self._prefix}{len(self._in_flight)}",
             op=op,
             prescale_factor=before,
             postscale_factor=after,
         )
-        self._in_flight.append((handle, message, gradient))
+        self._in_flight.append((handle, group))
 
     def _reopen(self) -> None:
         if self._config.op == "Sum":

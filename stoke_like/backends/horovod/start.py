@@ -63,7 +63,7 @@ def _init(status: StokeStatus) -> None:
     # Its default of 30 s would end a rank that waits for a slow one.
     seconds = int(transport_timeout(status.timeout).total_seconds())
     timeout = os.environ.get("HOROVOD_GLOO_TIMEOUT_SECONDS", seconds)
-    with variables(HOROVOD_GLOO_TIMEOUT_SECONDS=timeout):
+    with variables(HOROVOD_DISABLE_GROUP_FUSION=1, HOROVOD_GLOO_TIMEOUT_SECONDS=timeout):
         hvd.init()
 
 

@@ -1,0 +1,87 @@
+"""A cache of remote files on this host's disk."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import overload
+
+from stoke_like.checkpoint.storage import RemoteFolder, in_parallel, open_folder, retried
+from stoke_like.errors import CheckpointError
+
+Location = str | os.PathLike[str]
+_DOWNLOADS = 8
+# What the various stores call the things that change with a file's content.
+_VERSION_KEYS = {"size", "etag", "generation", "md5hash", "content-md5", "digest", "mtime"} | {
+    "lastmodified",
+    "last_modified",
+    "created",
+}
+
+
+@overload
+def local_path(urls: Location, *, cache_dir: Location | None = None) -> Path: ...  # type: ignore[overload-overlap]
+@overload
+def local_path(urls: Iterable[Location], *, cache_dir: Location | None = None) -> list[Path]: ...
+def local_path(
+    urls: Location | Iterable[Location], *, cache_dir: Location | None = None
+) -> Path | list[Path]:
+    """A local copy of each file, downloaded once per host and again when the source changes.
+
+    Any rank may call it alone. A local path is returned as it is.
+    """
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoke_like", "downloads")
+    cache = Path(home if cache_dir is None else cache_dir).expanduser()
+    if isinstance(urls, (str, os.PathLike)):
+        return _fetch(urls, cache)
+    return in_parallel(lambda url: _fetch(url, cache), urls, _DOWNLOADS)
+
+
+def _fetch(url: Location, cache: Path) -> Path:
+    source = open_folder(url)
+    if not isinstance(source, RemoteFolder):
+        if not source.exists():
+            raise FileNotFoundError(f"{source} does not exist.")
+        return Path(source.path)
+    home = cache / _digest(os.fspath(url))
+    home.mkdir(parents=True, exist_ok=True)
+    name = source.path.partition("?")[0].rpartition("/")[2].strip(".") or "file"
+    with open(home / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for _ in range(3):
+            version = _version(source)
+            target = home / version / name
+            if target.exists():
+                return target
+            retried(source.filesystem.get_file, source.path, str(home / "partial"))
+            if _version(source) == version:
+                _publish(home / "partial", target)
+                return target
+    raise CheckpointError(f"{source} kept changing while it was downloaded. Try again later.")
+
+
+def _version(source: RemoteFolder) -> str:
+    source.filesystem.invalidate_cache()
+    try:
+        info = retried(source.filesystem.info, source.path)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{source} does not exist.") from error
+    if info["type"] == "directory":
+        raise IsADirectoryError(f"{source} is a folder. Pass the URLs of its files.")
+    return _digest(repr(sorted((k, str(v)) for k, v in info.items() if k.lower() in _VERSION_KEYS)))
+
+
+def _publish(partial: Path, target: Path) -> None:
+    with open(partial, "rb") as file:
+        os.fsync(file.fileno())
+    for older in partial.parent.iterdir():
+        if older.is_dir():
+            shutil.rmtree(older)
+    target.parent.mkdir()
+    partial.replace(target)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,121 @@
+"""Single files that other tools wrote: Stoke's, Fabric's, plain state dicts and safetensors."""
+
+import pickle
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from stoke_like.backends.shard import Shard
+from stoke_like.checkpoint.reading import Request, Source
+from stoke_like.checkpoint.snapshot import Share, describe_groups, describe_state
+from stoke_like.errors import CheckpointError
+from stoke_like.model.layout import Layout
+
+# What wrappers put before the names.
+_PREFIXES = ("", "module.", "_orig_mod.", "_forward_module.")
+
+
+class _PickledClipConfig:
+    """Stands in for the config that Stoke pickles beside the weights, and is never read."""
+
+
+class ForeignFile(Source):
+    """The file is mapped into memory, so a rank reads little more than its shards."""
+
+    def __init__(self, path: str, layout: Layout) -> None:
+        content, self._share = _load(path), Share()
+        model, extra_state = {}, {}
+        for key, value in _weights_in(content, layout).items():
+            if key.endswith("_extra_state"):
+                extra_state[key] = self._share.encode(value, key)
+            elif isinstance(value, Tensor):
+                model[key] = self._share.add(f"model/{key}", value.shape, 0, value)
+        self.state = {"model": model, "extra_state": extra_state}
+        if {"model_state_dict", "backward_step", "optimizer_step"} <= content.keys():
+            self.state |= self._from_stoke(content, layout)
+        self.state["tensors"] = self._share.tensors
+        self._tensors = {key: tensor for key, _, tensor in self._share.runs}
+
+    def fill(self, requests: Sequence[Request]) -> None:
+        for key, start, destination in requests:
+            run = self._tensors[key].reshape(-1)[start : start + destination.numel()]
+            destination.data.view(-1).copy_(run)
+
+    def _from_stoke(self, content: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+        unfinished, scaler = content.get("grad_accum_step", 0), content.get("scaler_state_dict")
+        notes = ["A file of Stoke's has no data position and no random state."]
+        if unfinished:
+            notes.append(f"It lacks the gradients of its last {unfinished} micro-batches.")
+        state = {
+            "counters": {
+                "backward_steps": content["backward_step"],
+                "optimizer_steps": content["optimizer_step"],
+            },
+            "loss_scales": [scaler] if scaler else [],
+            "extras": self._share.encode(content.get("extras"), "extras"),
+            "notes": notes,
+        }
+        # Stoke gives the optimizer all parameters as one group, so an index is a position.
+        names, saved = list(layout.shapes), content["optimizer_state_dict"]
+        if [len(group["params"]) for group in saved["param_groups"]] != [len(names)]:
+            notes.append("Its optimizer state is flattened or of another model, and was left out.")
+            return state
+        entries = {}
+        for index, entry in saved["state"].items():
+            name, shape = names[index], layout.shapes[names[index]]
+            whole = Shard(torch.empty(shape, device="meta"))
+            # Old versions of torch count steps in an int.
+            entry |= {"step": torch.tensor(float(entry["step"]))} if "step" in entry else {}
+            entries[name] = describe_state(self._share, name, shape, whole, entry, {"step"})
+        groups = describe_groups(self._share, saved["param_groups"], [names])
+        return state | {"optimizer": {"groups": groups, "state": entries}}
+
+
+def _load(path: str) -> Mapping[str, Any]:
+    with open(path, "rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"
+    stand_ins: list[Any] = [
+        (_PickledClipConfig, f"stoke.configs.{name}")
+        for name in ("ClipGradConfig", "ClipGradNormConfig")
+    ]
+    try:
+        if is_safetensors:
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(stand_ins):
+            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            "it is no file of weights, or holds objects whose loading could run code. If you "
+            "trust it, read it with torch.load(weights_only=False) and save its state dict alone."
+        ) from error
+    if not isinstance(content, Mapping):
+        raise CheckpointError(f"it holds a {type(content).__name__}, and no state dict.")
+    return content
+
+
+def _weights_in(content: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+    """The file itself, or that one of its entries which has the most of the model's keys."""
+    entries = {key: value for key, value in content.items() if isinstance(value, Mapping)}
+    readings = [
+        (name, {str(key).removeprefix(prefix): value for key, value in entry.items()})
+        for name, entry in ({"": content} | entries).items()
+        for prefix in _PREFIXES
+    ]
+
+    def fit(reading: tuple[str, dict[str, Any]]) -> tuple[int, bool, int]:
+        name, weights = reading
+        tensors = sum(isinstance(value, Tensor) for value in weights.values())
+        usual = name in ("model", "model_state_dict", "state_dict")
+        return len(weights.keys() & layout.keys.keys()), usual, tensors
+
+    best = max(readings, key=fit)
+    rivals = sorted({name for name, _ in filter(lambda r: fit(r) == fit(best), readings)})
+    if len(rivals) > 1 and fit(best)[0]:
+        raise CheckpointError(
+            f"its entries {', '.join(rivals)} all fit this model. Save the one you mean by itself."
+        )
+    return best[1]

@@ -1,0 +1,188 @@
+"""Folders of whole files, on a disk or behind any fsspec URL."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stoke_like.errors import CheckpointError
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_PAUSES = (0.2, 1.0, 5.0)
+_LASTING = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, TypeError)
+_CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+
+
+class Folder:
+    """On a disk. What is written is synced, so it survives the loss of the host."""
+
+    transfers = 2
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(os.path.join(self.path, name))
+
+    def create(self) -> None:
+        path = Path(self.path).absolute()
+        new = [folder for folder in (path, *path.parents) if not folder.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+        for folder in new:
+            Folder(str(folder.parent)).sync()
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self.path)
+
+    def names(self) -> list[str]:
+        """Empty for what is no folder."""
+        try:
+            return sorted(os.listdir(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def read(self, name: str) -> bytes:
+        return Path(self.path, name).read_bytes()
+
+    def write(self, name: str, data: bytes) -> None:
+        with open(os.path.join(self.path, name), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def replace(self, name: str, data: bytes, scratch: str) -> None:
+        """A reader sees the old file or the new one, and the new one only after all before it."""
+        self.write(scratch, data)
+        self.sync()
+        os.replace(os.path.join(self.path, scratch), os.path.join(self.path, name))
+        self.sync()
+
+    def sync(self) -> None:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def remove(self, name: str) -> None:
+        Path(self.path, name).unlink(missing_ok=True)
+
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.path)
+
+
+class RemoteFolder(Folder):
+    transfers = 4
+
+    def __init__(self, filesystem: Any, path: str) -> None:
+        super().__init__(path.rstrip("/"))
+        self.filesystem = filesystem
+
+    def __str__(self) -> str:
+        return str(self.filesystem.unstrip_protocol(self.path))
+
+    def __truediv__(self, name: str) -> "RemoteFolder":
+        return RemoteFolder(self.filesystem, f"{self.path}/{name}")
+
+    def create(self) -> None:
+        # Object stores have no folders, and would try to make the bucket.
+        if not self.filesystem.async_impl:
+            retried(self.filesystem.makedirs, self.path, exist_ok=True)
+
+    def exists(self) -> bool:
+        return bool(self._fresh(self.filesystem.exists))
+
+    def is_file(self) -> bool:
+        return bool(self._fresh(self.filesystem.isfile))
+
+    def names(self) -> list[str]:
+        try:
+            paths = self._fresh(self.filesystem.ls, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        inner = {path.rstrip("/") for path in paths} - {self.path}
+        return sorted(path.rpartition("/")[2] for path in inner)
+
+    def read(self, name: str) -> bytes:
+        return bytes(retried(self.filesystem.cat_file, f"{self.path}/{name}"))
+
+    def write(self, name: str, data: bytes) -> None:
+        retried(self.filesystem.pipe_file, f"{self.path}/{name}", data)
+
+    def replace(self, name: str, data: bytes, scratch: str) -> None:
+        if self.filesystem.async_impl:
+            # An object appears whole or not at all.
+            self.write(name, data)
+        else:
+            self.write(scratch, data)
+            retried(self.filesystem.mv, f"{self.path}/{scratch}", f"{self.path}/{name}")
+
+    def sync(self) -> None:
+        pass
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            retried(self.filesystem.rm_file, f"{self.path}/{name}")
+
+    def remove_if_empty(self) -> None:
+        if not self.filesystem.async_impl and not self.names():
+            with contextlib.suppress(OSError):
+                self.filesystem.rmdir(self.path)
+
+    def _fresh(self, ask: Callable[..., T], **options: object) -> T:
+        """Other ranks and runs write here too."""
+        self.filesystem.invalidate_cache()
+        return retried(ask, self.path, **options)
+
+
+def open_folder(location: str | os.PathLike[str]) -> Folder:
+    text = os.fspath(location)
+    protocol, separator, rest = text.partition("://")
+    if not separator:
+        if protocol.partition(":/")[0] in _CLIENTS and ":/" in text:
+            raise CheckpointError(f"{text!r} is a URL that pathlib has mangled. Pass it as a str.")
+        return Folder(os.path.abspath(os.path.expanduser(text)))
+    if protocol in ("file", "local"):
+        return open_folder(rest)
+    import fsspec
+
+    try:
+        return RemoteFolder(*fsspec.url_to_fs(text))
+    except ImportError as error:
+        hint = f"Run `pip install {_CLIENTS[protocol]}`." if protocol in _CLIENTS else error
+        raise CheckpointError(f"{protocol}:// needs a package that is missing. {hint}") from error
+    except ValueError as error:
+        raise CheckpointError(f"Cannot open {text}: {error}") from error
+
+
+def retried(call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Each client has its own errors for a passing fault, so all but the lasting ones count."""
+    for pause in _PAUSES:
+        try:
+            return call(*args, **kwargs)
+        except _LASTING:
+            raise
+        except Exception:
+            time.sleep(pause)
+    return call(*args, **kwargs)
+
+
+def in_parallel(work: Callable[[T], U], items: Iterable[T], threads: int) -> list[U]:
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            return list(pool.map(work, items))
+        except BaseException:
+            pool.shutdown(cancel_futures=True)
+            raise
