@@ -34,11 +34,12 @@ _YIELDING_RULES = (
 def chosen_file(argument: Any, environ: Mapping[str, str]) -> ConfigFile | None:
     """The file that `config` or the launcher's --config names, read."""
     launched = environ.get("STOKE_CONFIG") or None
-    if argument is None and launched is None:
+    path = launched if argument is None else argument
+    if path is None:
         return None
     from stoke_like.configs.files.reading import read_file  # It needs this package whole.
 
-    file = read_file(launched if argument is None else argument)
+    file = read_file(path)
     if launched and os.path.realpath(os.path.expanduser(launched)) != os.path.realpath(file.path):
         reason = (
             f"the launcher's --config {launched} (STOKE_CONFIG) disagrees with "
@@ -63,21 +64,18 @@ def merged(given: Plan, file: ConfigFile, *, has_batch_size: bool) -> Plan:
     if given.request.launcher_gpu is not None:
         settings.pop("gpu", None)
     _yield_batch_sizes(settings, given, has_batch_size)
+    _yield_to_rules(settings, _laid_over(given, settings), file)
+    _carry_loss_scale(settings, _laid_over(given, settings), file)
 
     plan = _laid_over(given, settings)
-    names = {"backend": plan.backend.name, "precision": plan.precision.name}
-    if any(file.settings.get(key, name) != name for key, name in names.items()):
-        for problem in find_problems(plan):
-            if problem.rule in _YIELDING_RULES:
-                problem.apply(settings, {})
-                changes = ", ".join(f"{key}={value!r}" for key, value in problem.changes.items())
-                _warn(file, f"{problem.reason} In place of the file's setting, {changes} is used.")
-        plan = _laid_over(given, settings)
-    if plan.precision.name != "deepspeed_fp16" and (
-        file.settings.get("precision", "deepspeed_fp16") == "deepspeed_fp16"
-    ):
-        _carry_loss_scale(settings, plan, file)
-        plan = _laid_over(given, settings)
+    steps, total = (file.settings.get(key) for key in ("grad_accum_steps", "global_batch_size"))
+    resized = has_batch_size and total and total == plan.request.global_batch_size
+    if resized and steps not in (None, 1, plan.grad_accum):
+        _warn(
+            file,
+            f"with batch_size_per_device={plan.request.batch_size_per_device}, its global batch "
+            f"of {total} takes {plan.grad_accum} accumulation steps, and not its {steps}.",
+        )
     if file.expects_gpu and "gpu" in settings and not plan.gpu:
         _warn(file, "it asks for GPUs, but CUDA is not available, so training runs on the CPU.")
     return plan
@@ -95,7 +93,7 @@ def _deepspeed_config(settings: Mapping[str, Any]) -> DeepspeedConfig:
 def _yield_backend(settings: dict[str, Any], given: Plan) -> None:
     """Keep the file's backend where it agrees with all that was said, which may be less exact."""
     name = settings.pop("backend", None)
-    if name or given.named_backend:
+    if given.named_backend or (name and name.startswith("deepspeed")):
         _deepspeed_config(settings).zero_optimization.stage = 0  # The name has the stage.
     if name is None or given.named_backend:
         return
@@ -122,8 +120,22 @@ def _yield_batch_sizes(settings: dict[str, Any], given: Plan, has_batch_size: bo
         settings["grad_accum"] = steps
 
 
+def _yield_to_rules(settings: dict[str, Any], plan: Plan, file: ConfigFile) -> None:
+    names = {"backend": plan.backend.name, "precision": plan.precision.name}
+    if all(file.settings.get(key, name) == name for key, name in names.items()):
+        return
+    for problem in find_problems(plan):
+        if problem.rule in _YIELDING_RULES:
+            problem.apply(settings, {})
+            changes = ", ".join(f"{key}={value!r}" for key, value in problem.changes.items())
+            _warn(file, f"{problem.reason} In place of the file's setting, {changes} is used.")
+
+
 def _carry_loss_scale(settings: dict[str, Any], plan: Plan, file: ConfigFile) -> None:
-    """The engine's fp16 is not in use. Under ours, its loss scale becomes an `AMPConfig`."""
+    """Where our fp16 takes the place of the engine's, the loss scale becomes an `AMPConfig`."""
+    meant_for_engine = file.settings.get("precision") in (None, "deepspeed_fp16")
+    if plan.precision.name == "deepspeed_fp16" or not meant_for_engine:
+        return
     config = _deepspeed_config(settings)
     scale, config.fp16 = config.fp16, None
     if scale is None or plan.precision.name != "fp16":

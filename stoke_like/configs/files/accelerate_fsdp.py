@@ -68,7 +68,8 @@ def _strategy_name(value: Any) -> str:
     if isinstance(value, bool):  # Version 2 asks only whether to reshard.
         return "FULL_SHARD" if value else "SHARD_GRAD_OP"
     if isinstance(value, int):
-        return _STRATEGIES[integer(1, len(_STRATEGIES))(value) - 1]
+        number: int = integer(1, len(_STRATEGIES))(value)
+        return _STRATEGIES[number - 1]
     return str(one_of(_STRATEGIES)(value))
 
 

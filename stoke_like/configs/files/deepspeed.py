@@ -75,6 +75,7 @@ _IGNORED = {
     "data_efficiency": _OWN_DATA,
     "dataloader_drop_last": "pass drop_last=True to Stoke.DataLoader",
     "datastates": _OWN_CHECKPOINTS,
+    "deterministic_mode": "pass seed to Stoke, and call torch.use_deterministic_algorithms(True)",
     "eigenvalue": _NO_COMPRESSION,
     "elasticity": "the batch size is fixed. Set train_batch_size, which holds at any world size",
     "graph_harvesting": "DeepSpeed has removed it. Remove the key",

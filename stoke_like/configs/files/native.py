@@ -37,7 +37,7 @@ _SPELLING_RULES = (
     "fsdp-with-oss-or-sddp",
 )
 
-KEYS = frozenset([*_ARGUMENTS, *_CLASSES, "configs", "launch"])
+KEYS = frozenset([*_ARGUMENTS, *_CLASSES, *_OBJECTS, "configs", "launch"])
 LAUNCH_CHECKS: dict[str, Check] = {
     "processes": integer(1),
     "machines": integer(1),
@@ -61,7 +61,7 @@ def read(top: Section) -> None:
     for key in _OBJECTS:
         if key in top.values:
             raise top.error(key, "cannot come from a file. Pass it to Stoke in the script")
-    top.allow(KEYS)
+    top.allow(KEYS - set(_OBJECTS))
     checks = _ARGUMENTS | {"activation_checkpointing": _checkpointing}
     settings = top.without("grad_clip", "compile").pick(checks)
     # A null says something only where the default is not None already.

@@ -21,6 +21,8 @@ _TOO_MANY = f"it holds more than {MAX_VALUES:,} values, with its aliases written
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENTS = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _TRAILING_COMMAS = re.compile(rf"({_STRING})|,(?=\s*+[}}\]])")
+_FENCED = re.compile(r"(\s*+)```\w*+ *+(\n.*\n)```", re.DOTALL)
+_SPACING = re.compile(r"(?:^|[:,-])[ \xa0]++", re.MULTILINE)
 _CORE_TAGS = {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")
 }
@@ -67,7 +69,18 @@ def _read_text(path: str) -> str:
         raise ConfigError("it is larger than 1 MB, so it is not a config file.")
     # A comment in a legacy encoding does no harm. A value in one is refused later.
     text = data.decode(json.detect_encoding(data), errors="replace")
-    return re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+    return _tidy(re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a"))
+
+
+def _tidy(text: str) -> str:
+    """Undo what pasting from a web page and editors do, keeping every line at its number."""
+    if fenced := _FENCED.fullmatch(text.rstrip()):
+        text = fenced[1] + fenced[2]
+    text = _SPACING.sub(lambda match: match[0].replace("\xa0", " "), text)
+    # Tabs are ambiguous only where other lines are indented with spaces.
+    if not re.search(r"^\t*+ ++[^\s#]", text, re.MULTILINE):
+        text = re.sub(r"^\t+", lambda match: "  " * len(match[0]), text, flags=re.MULTILINE)
+    return text
 
 
 def _parse(text: str) -> Any:
@@ -101,6 +114,8 @@ def _parse_yaml(text: str) -> Any:
         starts = (event for event in events if isinstance(event, yaml.DocumentStartEvent))
         documents = [composer.node(next(events), 1) for _ in starts]
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # Recent versions of LibYAML have a limit too.
+            raise ConfigError(_TOO_DEEP) from None
         raise _SyntaxError(_explain(error, text)) from None
     except yaml.YAMLError:
         raise _SyntaxError("it holds control characters, so it is not YAML or JSON.") from None

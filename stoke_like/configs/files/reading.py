@@ -41,6 +41,9 @@ def _format_of(values: dict[str, Any]) -> str:
     keys = [key[:80] for key in list(values)[:_KEYS_COMPARED]]
     # We have arguments of these names too, but only DeepSpeed has such sections.
     sections = {k for k in ("fp16", "activation_checkpointing") if isinstance(values.get(k), dict)}
+    for key in ("optimizer", "scheduler"):
+        if isinstance(values.get(key), dict) and values[key].keys() & {"type", "params"}:
+            sections.add(key)
 
     def score(name: str) -> tuple[int, int]:
         known: Collection[str] = _READERS[name].KEYS - (set() if name == "DeepSpeed" else sections)

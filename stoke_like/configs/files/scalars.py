@@ -6,6 +6,7 @@ the field that it is for says what it should be.
 
 import contextlib
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -65,6 +66,6 @@ def read_as(check: Check, value: Any) -> Any:
 
 
 def _other_readings(text: str, suggestion: str | None) -> Iterator[Any]:
-    word = text.strip().lower()
+    word = unicodedata.normalize("NFKC", text).strip().lower()
     yield suggestion if suggestion and suggestion.lower() == word else word
     yield None if word == "none" else guess(word)

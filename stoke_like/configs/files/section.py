@@ -44,7 +44,7 @@ class Section:
         try:
             return read_as(check, self.values[key])
         except ConfigError as error:
-            raise self.error(key, str(error), error.suggestion) from None
+            raise self.error(key, f"{error!s:.400}", error.suggestion) from None
 
     def pick(self, checks: Mapping[str, Check]) -> dict[str, Any]:
         """The checked values of the keys that are there. A null counts where None is valid."""

@@ -1,0 +1,5 @@
+# PyTorch's DDP: every rank holds the whole model.
+# Computes in float16 with a dynamic loss scale, over fp32 master weights.
+backend: ddp
+precision: fp16
+gpu: auto

@@ -1,0 +1,5 @@
+# DeepSpeed without ZeRO: every rank holds the whole model.
+# Computes in float16 with a dynamic loss scale, over fp32 master weights.
+backend: deepspeed-zero0
+precision: fp16
+gpu: auto

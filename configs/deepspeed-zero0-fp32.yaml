@@ -1,0 +1,4 @@
+# DeepSpeed without ZeRO: every rank holds the whole model.
+backend: deepspeed-zero0
+precision: fp32
+gpu: auto

@@ -1,0 +1,4 @@
+# Fairscale's OSS: shards optimizer state.
+backend: fairscale-oss
+precision: fp32
+gpu: auto

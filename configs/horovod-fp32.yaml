@@ -1,0 +1,4 @@
+# Horovod: every rank holds the whole model.
+backend: horovod
+precision: fp32
+gpu: auto

@@ -1,0 +1,4 @@
+# One process.
+backend: single
+precision: fp32
+gpu: auto
