@@ -21,9 +21,9 @@ from stoke_like.configs import (
 )
 from stoke_like.data import Batch, Placement, StokeDataLoader, batch_of, current_batch
 from stoke_like.errors import StokeError
+from stoke_like.facade.monitoring import Monitoring
 from stoke_like.facade.reports import Loss
 from stoke_like.facade.run import Run, is_trained
-from stoke_like.facade.saving import Saving
 from stoke_like.model.frozen import FrozenModel
 from stoke_like.status import StokeStatus
 from stoke_like.training.arguments import checked_losses, checked_weight
@@ -34,7 +34,7 @@ from stoke_like.training.window import NOT_DUE, StepResult
 T = TypeVar("T")
 
 
-class Stoke(Saving):
+class Stoke(Monitoring):
     """Wraps a model and its optimizer. The model is moved and trained in place.
 
     All ranks construct it together, and start from rank 0's weights. docs/reference.md explains

@@ -96,7 +96,7 @@ class DDP(Replicated):
     def _reduce(self) -> None:
         for weight in self._sparse:
             if weight.grad is None:
-                weight.grad = torch.zeros_like(weight).to_sparse(1)  # type: ignore[arg-type]
+                weight.grad = torch.zeros_like(weight).to_sparse(1)
         if not self._has_buckets:
             self._form_buckets()
         self._touch(self.leaves, arm=True)
@@ -118,7 +118,7 @@ class DDP(Replicated):
         frozen = [parameter for parameter in parameters if not parameter.requires_grad]
         for parameter in frozen:
             parameter.requires_grad_(True)
-        touch = _Touch.apply(*parameters)
+        touch = _Touch.apply(*parameters)  # type: ignore[no-untyped-call]
         self.watch.muted = True
         try:
             (self.ddp(touch) if arm else touch).backward()

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -13,6 +14,10 @@ from stoke_like.backends.base import Backend, Setup
 from stoke_like.errors import StokeError
 from stoke_like.runtime.nests import tensors_in
 from stoke_like.runtime.precision import keep_in_fp32, norm_layers
+
+# DeepSpeed and Fairscale call torch by older names, about which their users can do nothing.
+warnings.filterwarnings("ignore", r"`torch.distributed._?(all_gather|reduce_scatter)_\w+` is depr")
+warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="fairscale")
 
 # Forwards whose backward may still come, after another backward.
 _SPANS_KEPT = 256

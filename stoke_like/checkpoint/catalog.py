@@ -1,5 +1,8 @@
 """The checkpoints in a folder: finding them, and deleting what is ours and no longer wanted."""
 
+import re
+from typing import Literal
+
 import attrs
 
 from stoke_like.checkpoint.manifest import (
@@ -10,31 +13,62 @@ from stoke_like.checkpoint.manifest import (
     NewerFormatError,
 )
 from stoke_like.checkpoint.storage import Folder, in_parallel
+from stoke_like.errors import CheckpointError
+
+#: Hugging Face's names for a model's weights, which an export has too.
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_MARKER = ".unfinished"
+_STOKES_OWN = re.compile(r"stoke-.*-backward-step-(\d+)(\.\w+)?")
 
 
 @attrs.frozen
 class Entry:
-    """`condition` is "whole" (by its manifest), "damaged", "newer" or "unfinished"."""
+    """`tag` is "" for the searched path itself. "whole" goes by the manifest alone."""
 
     tag: str
-    condition: str
+    condition: Literal["whole", "damaged", "newer", "unfinished", "foreign"]
     manifest: Manifest | None = None
     problem: str = ""
 
 
-def examine(root: Folder, tag: str) -> Entry | None:
+def search(path: Folder) -> list[Entry]:
+    """What `path` is, or else what it holds, in the order in which to try loading."""
+    if path.is_file():
+        return [Entry("", "foreign")]
+    if itself := _examine(path, ""):
+        return [itself]
+    entries = survey(path)
+    if all(entry.condition == "unfinished" for entry in entries) and (name := _foreign_in(path)):
+        entries.append(Entry(name, "foreign"))
+    return entries
+
+
+def survey(root: Folder) -> list[Entry]:
+    """Those of unknown age first, then the whole ones from the newest on."""
+    found = in_parallel(lambda tag: _examine(root, tag), root.names(), 2 * root.transfers)
+
+    def age(entry: Entry) -> tuple[float, str, str]:
+        if entry.manifest is None:
+            return float("inf"), "", entry.tag
+        return entry.manifest.sequence, entry.manifest.created, entry.tag
+
+    return sorted(filter(None, found), key=age, reverse=True)
+
+
+def _examine(root: Folder, tag: str) -> Entry | None:
     """None for what is not ours."""
     folder = root / tag
     try:
         names = folder.names()
     except PermissionError:
-        if tag.startswith("stoke-"):
+        if not tag or tag.startswith("stoke-"):
             raise
         return None
-    own = [name for name in names if OWN_FILE.fullmatch(name)]
-    if not own and not (MANIFEST in names and _may_be_ours(folder, tag)):
+    saves = {match["save"] for name in names if (match := OWN_FILE.fullmatch(name))}
+    if not saves and not (MANIFEST in names and _may_be_ours(folder, tag)):
         return None
-    if MANIFEST not in names and any(name.endswith(".unfinished") for name in own):
+    # Files without a marker were part of a whole checkpoint once.
+    if MANIFEST not in names and all(save + _MARKER in names for save in saves):
         return Entry(tag, "unfinished", problem=f"{folder} is torn: its save did not finish.")
     try:
         return Entry(tag, "whole", Manifest.read(folder))
@@ -48,14 +82,33 @@ def _may_be_ours(folder: Folder, tag: str) -> bool:
     return tag.startswith("stoke-") or b'"format": "stoke_like"' in folder.read(MANIFEST)
 
 
-def survey(root: Folder) -> list[Entry]:
-    """Those of unknown age first, then the whole ones from the newest on."""
-    found = in_parallel(lambda tag: examine(root, tag), root.names(), 2 * root.transfers)
-    return sorted(
-        filter(None, found),
-        key=lambda e: (0, 0, "") if e.manifest is None else (-1, e.manifest.sequence, e.tag),
-        reverse=True,
-    )
+def _foreign_in(root: Folder) -> str | None:
+    """Stoke's file with the most steps, or else exported weights."""
+    names = root.names()
+    steps = {name: int(match[1]) for name in names if (match := _STOKES_OWN.fullmatch(name))}
+    for name in sorted(steps, key=steps.__getitem__, reverse=True):
+        if (root / name).is_file():
+            return name
+        if any(inner.endswith("_model_states.pt") for inner in (root / name).names()):
+            raise CheckpointError(
+                f"{root / name} is a folder of DeepSpeed's own. Turn it into one file with "
+                f"DeepSpeed's zero_to_fp32.py, and load that."
+            )
+    return next((name for name in (WEIGHTS, INDEX) if name in names), None)
+
+
+def mark(folder: Folder, save: str, series: str) -> None:
+    """Say that this save's files, unless a manifest names them, are no checkpoint."""
+    folder.write(save + _MARKER, f"series:{series}".encode())
+    folder.sync()
+
+
+def is_marked(folder: Folder, save: str) -> bool:
+    return (folder / (save + _MARKER)).exists()
+
+
+def unmark(folder: Folder, save: str) -> None:
+    folder.remove(save + _MARKER)
 
 
 def remove_files(folder: Folder, but_of: str | None = None, only_of: str | None = None) -> None:
@@ -65,18 +118,24 @@ def remove_files(folder: Folder, but_of: str | None = None, only_of: str | None 
     matches = [match for name in folder.names() if (match := OWN_FILE.fullmatch(name))]
     names = [m[0] for m in matches if m["save"] != but_of and only_of in (None, m["save"])]
     for markers in (False, True):
-        chosen = [name for name in names if name.endswith(".unfinished") == markers]
+        chosen = [name for name in names if name.endswith(_MARKER) == markers]
         in_parallel(folder.remove, chosen, folder.transfers)
     folder.remove_if_empty()
 
 
 def prune(root: Folder, earlier: list[Entry], series: str, keep: int) -> None:
-    """After a save, which counts as one of `keep`. Damaged ones stay, for a person to look at."""
-    same = [(e.tag, e.manifest.save) for e in earlier if e.manifest and e.manifest.series == series]
-    for tag, save in same[keep - 1 :]:
-        (root / tag).write(f"{save}.unfinished", b"")
-        (root / tag).remove(MANIFEST)
-        remove_files(root / tag)
+    """After a save, which counts as one of `keep`. What a person has renamed, copied or linked
+    is theirs, and one with a damaged manifest stays for them to look at.
+    """
+    earlier = [entry for entry in earlier if not (root / entry.tag).is_link()]
+    same = [m for e in earlier if (m := e.manifest) and (m.tag, m.series) == (e.tag, series)]
+    for manifest in same[keep - 1 :]:
+        folder = root / manifest.tag
+        remove_files(folder, but_of=manifest.save)
+        mark(folder, manifest.save, series)
+        folder.remove(MANIFEST)
+        folder.sync()
+        remove_files(folder)
     for entry in earlier:
         if entry.condition == "unfinished" and _series_of(root / entry.tag) in (series, None):
             remove_files(root / entry.tag)
@@ -84,5 +143,5 @@ def prune(root: Folder, earlier: list[Entry], series: str, keep: int) -> None:
 
 def _series_of(torn: Folder) -> str | None:
     """Another series may be another Stoke's, and still being written."""
-    marks = [torn.read(name) for name in torn.names() if name.endswith(".unfinished")]
-    return next((mark.decode().removeprefix("series:") for mark in marks if mark), None)
+    marks = [torn.read(name) for name in torn.names() if name.endswith(_MARKER)]
+    return next((text.decode().removeprefix("series:") for text in marks if text), None)

@@ -4,15 +4,18 @@ import fcntl
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import overload
 
-from stoke_like.checkpoint.storage import RemoteFolder, in_parallel, open_folder, retried
+from stoke_like.checkpoint.storage import Folder, RemoteFolder, in_parallel, open_folder, retried
 from stoke_like.errors import CheckpointError
 
 Location = str | os.PathLike[str]
 _DOWNLOADS = 8
+# A run that was given an older copy may still open it.
+_SECONDS_TO_KEEP_OLDER = 7 * 24 * 3600
 # What the various stores call the things that change with a file's content.
 _VERSION_KEYS = {"size", "etag", "generation", "md5hash", "content-md5", "digest", "mtime"} | {
     "lastmodified",
@@ -32,28 +35,29 @@ def local_path(
 
     Any rank may call it alone. A local path is returned as it is.
     """
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoke_like", "downloads")
-    cache = Path(home if cache_dir is None else cache_dir).expanduser()
     if isinstance(urls, (str, os.PathLike)):
-        return _fetch(urls, cache)
-    return in_parallel(lambda url: _fetch(url, cache), urls, _DOWNLOADS)
+        return fetch(open_folder(urls), cache_dir)
+    return in_parallel(lambda url: fetch(open_folder(url), cache_dir), urls, _DOWNLOADS)
 
 
-def _fetch(url: Location, cache: Path) -> Path:
-    source = open_folder(url)
+def fetch(source: Folder, cache_dir: Location | None = None) -> Path:
     if not isinstance(source, RemoteFolder):
         if not source.exists():
             raise FileNotFoundError(f"{source} does not exist.")
         return Path(source.path)
-    home = cache / _digest(os.fspath(url))
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoke_like", "downloads")
+    cache = Path(usual if cache_dir is None else cache_dir).expanduser()
+    # The options hold the host or account, where the path does not.
+    home = cache / _digest(f"{source} {source.filesystem.storage_options}")
     home.mkdir(parents=True, exist_ok=True)
-    name = source.path.partition("?")[0].rpartition("/")[2].strip(".") or "file"
+    name = source.path.partition("?")[0].rpartition("/")[2].rstrip(".") or "file"
     with open(home / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         for _ in range(3):
             version = _version(source)
             target = home / version / name
             if target.exists():
+                os.utime(target.parent)
                 return target
             retried(source.filesystem.get_file, source.path, str(home / "partial"))
             if _version(source) == version:
@@ -77,9 +81,9 @@ def _publish(partial: Path, target: Path) -> None:
     with open(partial, "rb") as file:
         os.fsync(file.fileno())
     for older in partial.parent.iterdir():
-        if older.is_dir():
+        if older.is_dir() and time.time() - older.stat().st_mtime > _SECONDS_TO_KEEP_OLDER:
             shutil.rmtree(older)
-    target.parent.mkdir()
+    target.parent.mkdir(exist_ok=True)
     partial.replace(target)
 
 

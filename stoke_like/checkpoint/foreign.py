@@ -1,17 +1,20 @@
-"""Single files that other tools wrote: Stoke's, Fabric's, plain state dicts and safetensors."""
+"""Files in other formats: Stoke's, Fabric's, plain state dicts and safetensors."""
 
+import json
 import pickle
 import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 
 from stoke_like.backends.shard import Shard
+from stoke_like.checkpoint.downloads import fetch
 from stoke_like.checkpoint.reading import Request, Source
 from stoke_like.checkpoint.snapshot import Share, describe_groups, describe_state
+from stoke_like.checkpoint.storage import Folder, in_parallel
 from stoke_like.errors import CheckpointError
 from stoke_like.model.layout import Layout
 
@@ -26,15 +29,15 @@ class _PickledClipConfig:
 class ForeignFile(Source):
     """The file is mapped into memory, so a rank reads little more than its shards."""
 
-    def __init__(self, path: str, layout: Layout) -> None:
-        content, self._share = _load(path), Share()
+    def __init__(self, file: Folder, layout: Layout) -> None:
+        (content, partial), self._share = _read(file), Share()
         model, extra_state = {}, {}
         for key, value in _weights_in(content, layout).items():
             if key.endswith("_extra_state"):
                 extra_state[key] = self._share.encode(value, key)
             elif isinstance(value, Tensor):
                 model[key] = self._share.add(f"model/{key}", value.shape, 0, value)
-        self.state = {"model": model, "extra_state": extra_state}
+        self.state = {"model": model, "extra_state": extra_state, "trainable_only": partial}
         if {"model_state_dict", "backward_step", "optimizer_step"} <= content.keys():
             self.state |= self._from_stoke(content, layout)
         self.state["tensors"] = self._share.tensors
@@ -75,16 +78,38 @@ class ForeignFile(Source):
         return state | {"optimizer": {"groups": groups, "state": entries}}
 
 
-def _load(path: str) -> Mapping[str, Any]:
+def _read(file: Folder) -> tuple[Mapping[str, Any], bool]:
+    """The content, and whether it is an export of the trainable parameters alone."""
+    paths = [fetch(file)]
+    if file.path.endswith(".safetensors.index.json"):
+        names = sorted(set(json.loads(paths[0].read_bytes())["weight_map"].values()))
+        if any("/" in name for name in names):
+            raise CheckpointError("it names a file outside its folder.")
+        paths = in_parallel(lambda name: fetch(file.parent / name), names, file.transfers)
+    elif not _is_safetensors(str(paths[0])):
+        return _unpickle(str(paths[0])), False
+    tensors, partial = {}, False
+    for path in paths:
+        try:
+            with safetensors.safe_open(path, "pt") as opened:
+                tensors |= {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+                partial |= "trainable_only" in (opened.metadata() or {})
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(f"{path.name} is damaged: {error}") from error
+    return tensors, partial
+
+
+def _is_safetensors(path: str) -> bool:
     with open(path, "rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+        return file.read(9)[8:] == b"{"
+
+
+def _unpickle(path: str) -> Mapping[str, Any]:
     stand_ins: list[Any] = [
         (_PickledClipConfig, f"stoke.configs.{name}")
         for name in ("ClipGradConfig", "ClipGradNormConfig")
     ]
     try:
-        if is_safetensors:
-            return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(stand_ins):
             content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:

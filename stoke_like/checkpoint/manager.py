@@ -10,18 +10,17 @@ import attrs
 
 from stoke_like.checkpoint import catalog, writing
 from stoke_like.checkpoint.background import BackgroundSaves
-from stoke_like.checkpoint.downloads import local_path
+from stoke_like.checkpoint.catalog import Entry
 from stoke_like.checkpoint.foreign import ForeignFile
-from stoke_like.checkpoint.manifest import MANIFEST, DamagedError, NewerFormatError
+from stoke_like.checkpoint.manifest import MANIFEST, DamagedError, Manifest, NewerFormatError
 from stoke_like.checkpoint.reading import Source, Stored
 from stoke_like.checkpoint.restore import Restoration
 from stoke_like.checkpoint.snapshot import Share, Training, assign_writers, take_share
-from stoke_like.checkpoint.storage import Folder, RemoteFolder, open_folder
+from stoke_like.checkpoint.storage import Folder, open_folder
 from stoke_like.checkpoint.together import on_all, on_main
 from stoke_like.errors import CheckpointError, StokeWarning
 
 Location = str | os.PathLike[str]
-_STOKES_OWN = re.compile(r"stoke-.*-backward-step-(\d+)\.\w+")
 
 
 class NoCheckpointError(CheckpointError, FileNotFoundError):
@@ -69,7 +68,7 @@ class Checkpoints:
         def take() -> None:
             shares.append(take_share(training, names, window, extras, trainable_only))
             if not blocking:
-                shares[0].runs = [(k, i, run.to("cpu", copy=True)) for k, i, run in shares[0].runs]
+                shares[0].detach_from_run()
 
         on_all(communicator, doing, take)
         if blocking:
@@ -79,47 +78,35 @@ class Checkpoints:
         return target.tag
 
     def load(self, path: Location, tag: str | None, strict: bool) -> Loaded:
-        loaded = (
-            self.load_newest(path, strict) if tag is None else self._load_tag(path, tag, strict)
-        )
+        loaded = self.load_if_any(path, tag, strict)
         if loaded is None:
-            raise NoCheckpointError(f"There is no checkpoint in {path}.")
+            raise NoCheckpointError(f"There is no checkpoint in {open_folder(path) / (tag or '')}.")
         return loaded
 
-    def _load_tag(self, path: Location, tag: str, strict: bool) -> Loaded:
+    def load_if_any(self, path: Location, tag: str | None, strict: bool) -> Loaded | None:
+        """`path` may also be a checkpoint itself, an export, or a file."""
         self.background.wait()
         root = self._agreed_folder(path)
-
-        def find() -> tuple[str, bool]:
-            # Under DeepSpeed, Stoke's tags had no extension.
-            for name in (tag, f"{tag}.pt"):
-                if (root / name).exists():
-                    return name, (root / name).is_file()
-            found = ", ".join(entry.tag for entry in catalog.survey(root)[:5]) or "none"
-            raise NoCheckpointError(f"it does not exist. The checkpoints there: {found}.")
-
-        name, is_file = on_main(self._communicator, f"Loading {root / tag}", find)
-        return self._restore(root / name, is_file, strict)
-
-    def load_newest(self, path: Location, strict: bool) -> Loaded | None:
-        """`path` may also be a checkpoint itself, or a file."""
-        self.background.wait()
-        root = self._agreed_folder(path)
-        direct, entries = on_main(self._communicator, f"Searching {root}", lambda: _search(root))
-        if direct is not None:
-            return self._restore(root / direct if direct else root, not entries, strict)
-        damaged, passed = False, []
+        if tag is not None:
+            root /= on_main(self._communicator, f"Loading {root / tag}", lambda: _named(root, tag))
+        entries = on_main(self._communicator, f"Searching {root}", lambda: catalog.search(root))
+        passed = []
         for entry in entries:
             if entry.condition == "newer":
                 raise NewerFormatError(entry.problem)
             try:
-                if entry.condition == "whole":
-                    return self._restore(root / entry.tag, False, strict, passed)
-                passed.append(entry.problem)
+                if entry.problem:
+                    raise DamagedError(entry.problem)
+                restoration = self._restore(root / entry.tag, entry, strict)
             except DamagedError as error:
+                if not entry.tag:
+                    raise
                 passed.append(str(error))
-            damaged |= entry.condition != "unfinished"
-        if damaged:
+                continue
+            self._report([f"Passed over: {problem}" for problem in passed])
+            self._report([f"Loaded {root / entry.tag}. {note}" for note in restoration.notes])
+            return Loaded(str(root / entry.tag), restoration.extras)
+        if any(entry.condition != "unfinished" for entry in entries):
             raise DamagedError(
                 f"Every checkpoint in {root} is damaged. To start from scratch, move them away. "
                 + " ".join(passed)
@@ -127,28 +114,26 @@ class Checkpoints:
         self._report([f"Passed over: {problem}" for problem in passed])
         return None
 
-    def _restore(
-        self, place: Folder, is_file: bool, strict: bool, passed: list[str] | None = None
-    ) -> Loaded:
+    def _restore(self, place: Folder, entry: Entry, strict: bool) -> Restoration:
         training, communicator, doing = self._training, self._communicator, f"Loading {place}"
+        sources: list[Source] = []
         prepared: list[Restoration] = []
 
-        def prepare() -> None:
-            if communicator.rank and not place.exists():
+        def examine() -> None:
+            if communicator.rank and not _is_the_same(place, entry.manifest):
                 raise CheckpointError(
-                    "rank 0 sees it and this rank does not. The hosts do not share this path."
+                    "this rank does not see what rank 0 sees. The hosts do not share this path."
                 )
-            source: Source
-            if is_file:
-                remote = isinstance(place, RemoteFolder)
-                source = ForeignFile(
-                    str(local_path(str(place)) if remote else place), training.layout
-                )
+            if entry.manifest is None:
+                sources.append(ForeignFile(place, training.layout))
             else:
-                source = Stored(place)
-                source.verify(communicator.rank, communicator.world_size)
-            prepared.append(Restoration(training, source, strict))
+                sources.append(stored := Stored(place, entry.manifest))
+                stored.verify(stored.share_of_files(communicator.rank, communicator.world_size))
 
+        def prepare() -> None:
+            prepared.append(Restoration(training, sources[0], strict))
+
+        on_all(communicator, doing, examine)
         on_all(communicator, doing, prepare)
         (restoration,) = prepared
         training.window.discard()
@@ -158,13 +143,11 @@ class Checkpoints:
         except DamagedError as error:
             raise CheckpointError(f"{error} It changed while it was read; load again.") from error
         restoration.finish()
-        self._report([f"Passed over: {problem}" for problem in passed or ()])
-        self._report([f"Loaded {place}. {note}" for note in restoration.notes])
-        return Loaded(str(place), restoration.extras)
+        return restoration
 
     def _agreed_folder(self, path: Location) -> Folder:
         given = on_all(
-            self._communicator, f"Opening {path}", lambda: open_folder(path) and str(path)
+            self._communicator, f"Opening {path}", lambda: open_folder(path) and os.fspath(path)
         )
         if len(set(given)) > 1:
             raise CheckpointError(
@@ -178,22 +161,20 @@ class Checkpoints:
             warnings.warn(note, StokeWarning, stacklevel=5)
 
 
-def _search(root: Folder) -> tuple[str | None, list[Any]]:
-    """A name within `root` to load directly ("" for itself), or else the checkpoints in it.
+def _named(root: Folder, tag: str) -> str:
+    # Under DeepSpeed, Stoke's tags had no extension.
+    for name in (tag, f"{tag}.pt"):
+        if (root / name).exists():
+            return name
+    found = ", ".join(entry.tag for entry in catalog.survey(root)[:5]) or "none"
+    raise NoCheckpointError(f"it does not exist. The checkpoints there: {found}.")
 
-    With a direct name, the list is empty for a file.
-    """
-    if root.is_file():
-        return "", []
-    names = root.names()
-    if catalog.examine(root, ".") if MANIFEST in names else None:
-        return "", [MANIFEST]
-    entries = catalog.survey(root)
-    older = {int(match[1]): name for name in names if (match := _STOKES_OWN.fullmatch(name))}
-    older = {step: name for step, name in older.items() if (root / name).is_file()}
-    if older and all(entry.condition == "unfinished" for entry in entries):
-        return older[max(older)], []
-    return None, entries
+
+def _is_the_same(place: Folder, manifest: Manifest | None) -> bool:
+    """Two hosts may each have a checkpoint of this name, from different saves."""
+    if manifest is None:
+        return place.exists()
+    return (place / MANIFEST).exists() and Manifest.read(place).save == manifest.save
 
 
 def check_options(name: str | None, extension: str, keep: int | None) -> None:

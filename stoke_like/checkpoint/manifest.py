@@ -1,13 +1,15 @@
 """The file whose arrival makes a folder a checkpoint, and the checksums that it holds."""
 
+import contextlib
 import json
 import re
 import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
 
-from stoke_like.checkpoint.storage import Folder
+from stoke_like.checkpoint.storage import Data, Folder
 from stoke_like.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -27,13 +29,28 @@ class NewerFormatError(CheckpointError):
     pass
 
 
-def fingerprint(data: bytes) -> list[int]:
-    return [len(data), zlib.crc32(data)]
+def fingerprint(pieces: Iterable[Data]) -> list[int]:
+    size = checksum = 0
+    for piece in pieces:
+        size, checksum = size + len(piece), zlib.crc32(piece, checksum)
+    return [size, checksum]
+
+
+@contextlib.contextmanager
+def damage_named(folder: Folder, name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise DamagedError(f"{folder / name} is missing.") from error
+    except EOFError as error:
+        raise DamagedError(f"{folder / name} is damaged: it ends too soon.") from error
 
 
 @attrs.frozen(kw_only=True)
 class Manifest:
     save: str
+    #: The folder's name when it was saved. Under any other, `keep` leaves it alone.
+    tag: str
     #: Counts up within a folder of checkpoints. Clocks differ between hosts, and steps can repeat.
     sequence: int
     #: Checkpoints that `keep` counts together.
@@ -51,37 +68,33 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Folder) -> "Manifest":
-        data = _read(folder, MANIFEST)
+        with damage_named(folder, MANIFEST):
+            data = folder.read(MANIFEST)
         try:
             fields = dict(json.loads(data))
         except (ValueError, TypeError):
             fields = {}
-        version = fields.get("format_version")
+        version, seal = fields.get("format_version"), _SEAL.fullmatch(data)
+        sealed = seal is not None and zlib.crc32(seal[1]) == int(seal[2])
+        # Before the checksum, which a later format may compute in another way.
         if isinstance(version, int) and version > FORMAT_VERSION:
+            doubt = "" if sealed else f" If no newer one wrote it, its {MANIFEST} is damaged."
             raise NewerFormatError(
                 f"{folder} has checkpoint format version {version}, which is newer than the "
-                f"{FORMAT_VERSION} that this stoke_like reads. Upgrade stoke_like."
+                f"{FORMAT_VERSION} that this stoke_like reads. Upgrade stoke_like.{doubt}"
             )
-        sealed = _SEAL.fullmatch(data)
-        if not sealed or zlib.crc32(sealed[1]) != int(sealed[2]) or not fields:
+        if not sealed or not attrs.fields_dict(cls).keys() <= fields.keys():
             raise DamagedError(f"{folder / MANIFEST} is damaged: its checksum is wrong.")
         manifest = cls(**{name: fields[name] for name in attrs.fields_dict(cls)})
         if not all(OWN_FILE.fullmatch(name) for name in manifest.files):
             raise DamagedError(f"{folder / MANIFEST} names a file that is no part of a checkpoint.")
         return manifest
 
-    def read_file(self, folder: Folder, name: str) -> bytes:
-        """The file, if it is exactly what was written."""
-        data, (size, checksum) = _read(folder, name), self.files[name]
-        if len(data) != size:
-            raise DamagedError(f"{folder / name} is damaged: it has {len(data)} of {size} bytes.")
-        if zlib.crc32(data) != checksum:
+    def check(self, folder: Folder, name: str, content: Iterable[Data]) -> None:
+        """Raises unless `content` is exactly what was written."""
+        with damage_named(folder, name):
+            (size, checksum), (written, expected) = fingerprint(content), self.files[name]
+        if size != written:
+            raise DamagedError(f"{folder / name} is damaged: it has {size} of {written} bytes.")
+        if checksum != expected:
             raise DamagedError(f"{folder / name} is damaged: its checksum is wrong.")
-        return data
-
-
-def _read(folder: Folder, name: str) -> bytes:
-    try:
-        return folder.read(name)
-    except FileNotFoundError as error:
-        raise DamagedError(f"{folder / name} is missing.") from error

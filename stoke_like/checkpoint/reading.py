@@ -6,12 +6,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from stoke_like.checkpoint.manifest import Manifest
+from stoke_like.checkpoint.manifest import Manifest, damage_named
 from stoke_like.checkpoint.storage import Folder, in_parallel
+from stoke_like.checkpoint.tensor_files import memory_of
 from stoke_like.checkpoint.values import decode, dtype_named
 
 #: A tensor's key, the first of its flattened elements that is wanted, and where they go.
@@ -42,38 +42,63 @@ class Source(abc.ABC):
 
 
 class Stored(Source):
-    """A checkpoint in our own format. Every file is checked as it is read."""
+    """A checkpoint in our own format. Tensors are trusted, so `verify` comes before `fill`.
 
-    def __init__(self, folder: Folder) -> None:
+    Two passes cost less than they seem: the first keeps nothing, so damage is found before the
+    run changes, and the second reads from the page cache straight into the live tensors.
+    """
+
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self.folder = folder
-        self.manifest = Manifest.read(folder)
-        self.state = json.loads(self._read(f"{self.manifest.save}.state.json"))
+        self.manifest = manifest
+        self.state = self._json(f"{manifest.save}.state.json")
 
-    def verify(self, rank: int = 0, world_size: int = 1) -> None:
-        """Check this rank's share of the files."""
-        names = list(self.manifest.files)[rank::world_size]
-        in_parallel(lambda name: len(self._read(name)), names, self.folder.transfers)
+    def verify(self, names: Sequence[str]) -> None:
+        def check(name: str) -> None:
+            self.manifest.check(self.folder, name, self.folder.stream(name))
+
+        in_parallel(check, names, self.folder.transfers)
+
+    def share_of_files(self, rank: int, world_size: int) -> list[str]:
+        """Files are listed by rank, so at the same world size these are the ones it will read."""
+        total, before, mine = sum(size for size, _ in self.manifest.files.values()) + 1, 0, []
+        for name, (size, _) in self.manifest.files.items():
+            if (before + size // 2) * world_size // total == rank:
+                mine.append(name)
+            before += size
+        return mine
 
     def rank_state(self, rank: int) -> dict[str, Any] | None:
         name = f"{self.manifest.save}.rank{rank}.json"
-        return self.value(json.loads(self._read(name))) if name in self.manifest.files else None
+        return self.value(self._json(name)) if name in self.manifest.files else None
 
     def fill(self, requests: Sequence[Request]) -> None:
-        copies: dict[str, list[tuple[str, int, Tensor]]] = collections.defaultdict(list)
+        reads: dict[str, list[tuple[int, torch.dtype, Tensor]]] = collections.defaultdict(list)
         for key, start, destination in requests:
-            flat = destination.data.view(-1)
-            for name, run_start, size in self.state["tensors"][key]["runs"]:
-                first, last = max(start, run_start), min(start + len(flat), run_start + size)
+            flat, stored = destination.data.view(-1), self.state["tensors"][key]
+            dtype, end = dtype_named(stored["dtype"]), start + len(flat)
+            for name, offset, run_start, size in stored["runs"]:
+                first, last = max(start, run_start), min(end, run_start + size)
                 if first < last:
-                    part = flat[first - start : last - start]
-                    copies[name].append((f"{key}@{run_start}", first - run_start, part))
+                    offset += (first - run_start) * dtype.itemsize
+                    reads[name].append((offset, dtype, flat[first - start : last - start]))
+        in_parallel(lambda name: self._read(name, reads[name]), reads, self.folder.transfers)
 
-        def copy_from(name: str) -> None:
-            runs = safetensors.torch.load(self._read(name))
-            for run, offset, part in copies[name]:
-                part.copy_(runs[run][offset : offset + len(part)])
+    def _read(self, name: str, reads: list[tuple[int, torch.dtype, Tensor]]) -> None:
+        places, staged = [], []
+        for offset, dtype, part in reads:
+            stage = part
+            if not (part.is_cpu and part.dtype == dtype and part.stride() == (1,)):
+                stage = torch.empty(len(part), dtype=dtype, device="cpu")
+                staged.append((part, stage))
+            places.append((offset, memory_of(stage)))
+        with damage_named(self.folder, name):
+            self.folder.read_into(name, places)
+        for part, stage in staged:
+            part.copy_(stage)
 
-        in_parallel(copy_from, copies, self.folder.transfers)
-
-    def _read(self, name: str) -> bytes:
-        return self.manifest.read_file(self.folder, name)
+    def _json(self, name: str) -> Any:
+        with damage_named(self.folder, name):
+            data = self.folder.read(name)
+        self.manifest.check(self.folder, name, [data])
+        return json.loads(data)

@@ -14,6 +14,8 @@ from stoke_like.runtime.randomness import rank_seed, set_random_state
 from stoke_like.training.optimizer import place_state
 from stoke_like.utils import seed_everything
 
+_SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+
 
 class Restoration:
     """The constructor checks and changes nothing. `notes` says what does not carry over."""
@@ -64,14 +66,25 @@ class Restoration:
         ]
         if saved.get("class", name) != name:
             fault = f"it has the state of {saved['class']}, not of {name}"
+        elif "class" not in saved and (unknown := self._unknown_options()):
+            fault = f"its optimizer is no {name}: it has the options {_listed(unknown)}"
         elif moved or len(saved["groups"]) != len(training.groups):
             fault = f"its optimizer has other groups ({_listed(moved) or len(saved['groups'])})"
         else:
+            trained = set(training.layout.trainable)
+            if new := [n for g in training.groups for n in g if n in trained and n not in there]:
+                self.notes.append(f"The optimizer's state starts afresh for {_listed(new)}.")
             return True
         if strict:
             raise CheckpointError(f"{fault}. Pass strict=False to load all but the optimizer.")
         self.notes.append(f"The optimizer and its scheduler start afresh, because {fault}.")
         return False
+
+    def _unknown_options(self) -> list[str]:
+        """All that tells one optimizer from another in a file that does not name it."""
+        options = self._source.value(self._state["optimizer"]["groups"][0]["options"])
+        known = self._training.optimizer.param_groups[0].keys() | _SET_BY_SCHEDULERS
+        return sorted(options.keys() - known)
 
     @torch.no_grad()
     def read_tensors(self) -> None:

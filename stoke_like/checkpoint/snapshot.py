@@ -41,6 +41,7 @@ class Training:
 class Share:
     """What one rank writes: runs of tensors, and its part of `state.json`."""
 
+    rank: int = 0
     runs: list[tuple[str, int, Tensor]] = attrs.Factory(list)
     tensors: dict[str, dict[str, Any]] = attrs.Factory(dict)
     optimizer_state: dict[str, Any] = attrs.Factory(dict)
@@ -53,9 +54,16 @@ class Share:
         self.runs.append((key, start, run.detach()))
         return key
 
+    def detach_from_run(self) -> None:
+        """Copy the tensors to the host, so that training may change the live ones."""
+        self.runs = [
+            (key, start, run.to("cpu", copy=True, memory_format=torch.contiguous_format))
+            for key, start, run in self.runs
+        ]
+
     def encode(self, value: Any, where: str) -> Any:
         def store(tensor: Tensor) -> str:
-            return self.add(f"value/{where}/{len(self.runs)}", tensor.shape, 0, tensor)
+            return self.add(f"value/{self.rank}/{len(self.runs)}", tensor.shape, 0, tensor)
 
         return encode(value, where, store)
 
@@ -78,7 +86,7 @@ def take_share(
     training: Training, names: list[str], window: dict[str, Any], extras: Any, trainable_only: bool
 ) -> Share:
     """Holds views of the live tensors."""
-    backend, share = training.backend, Share()
+    backend, share = training.backend, Share(training.backend.communicator.rank)
     indices = {name: index for index, name in enumerate(backend.watch.names)}
     scalars = scalar_keys(training.optimizer.state)
     for name in names:
@@ -141,6 +149,7 @@ def describe_groups(
 def _common(share: Share, training: Training, trainable_only: bool) -> dict[str, Any]:
     layout, window, status = training.layout, training.window, training.backend.status
     saved = set(layout.trainable if trainable_only else layout.shapes)
+    frozen = saved.difference(layout.trainable)
     model, extra_state = {}, {}
     for key, source in layout.keys.items():
         if not isinstance(source, Slot):
@@ -165,6 +174,7 @@ def _common(share: Share, training: Training, trainable_only: bool) -> dict[str,
         },
         "model": model,
         "extra_state": extra_state,
+        "frozen": [f"model/{name}" for name in layout.shapes if name in frozen],
         "trainable_only": trainable_only,
         "optimizer": {
             "class": type(training.optimizer).__name__,

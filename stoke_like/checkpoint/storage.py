@@ -1,9 +1,10 @@
 """Folders of whole files, on a disk or behind any fsspec URL."""
 
 import contextlib
+import errno
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +13,12 @@ from stoke_like.errors import CheckpointError
 
 T = TypeVar("T")
 U = TypeVar("U")
+Data = bytes | memoryview
+#: A whole file, at once or in pieces.
+Content = bytes | Iterable[Data]
 
+# Small enough to stay in the processor's cache between the read and the checksum.
+_CHUNK = 2**18
 _PAUSES = (0.2, 1.0, 5.0)
 _LASTING = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, TypeError)
 _CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
@@ -30,20 +36,29 @@ class Folder:
         return self.path
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(os.path.join(self.path, name))
+        return Folder(os.path.join(self.path, name)) if name else self
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(os.path.dirname(self.path))
 
     def create(self) -> None:
         path = Path(self.path).absolute()
-        new = [folder for folder in (path, *path.parents) if not folder.exists()]
+        new = [path, *(folder for folder in path.parents if not folder.exists())]
         path.mkdir(parents=True, exist_ok=True)
         for folder in new:
-            Folder(str(folder.parent)).sync()
+            # A parent may let us pass through it, and not read it.
+            with contextlib.suppress(PermissionError):
+                Folder(str(folder.parent)).sync()
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
     def is_file(self) -> bool:
         return os.path.isfile(self.path)
+
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
 
     def names(self) -> list[str]:
         """Empty for what is no folder."""
@@ -55,13 +70,28 @@ class Folder:
     def read(self, name: str) -> bytes:
         return Path(self.path, name).read_bytes()
 
-    def write(self, name: str, data: bytes) -> None:
+    def stream(self, name: str) -> Iterator[Data]:
+        """Each piece is valid until the next is asked for."""
+        buffer = memoryview(bytearray(_CHUNK))
+        with open(os.path.join(self.path, name), "rb", buffering=0) as file:
+            while size := file.readinto(buffer):
+                yield buffer[:size]
+
+    def read_into(self, name: str, places: Sequence[tuple[int, memoryview]]) -> None:
+        """Fill each buffer from its offset in the file."""
+        with open(os.path.join(self.path, name), "rb") as file:
+            for offset, buffer in places:
+                file.seek(offset)
+                if file.readinto(buffer) != len(buffer):
+                    raise EOFError
+
+    def write(self, name: str, data: Content) -> None:
         with open(os.path.join(self.path, name), "wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
 
-    def replace(self, name: str, data: bytes, scratch: str) -> None:
+    def replace(self, name: str, data: Content, scratch: str) -> None:
         """A reader sees the old file or the new one, and the new one only after all before it."""
         self.write(scratch, data)
         self.sync()
@@ -72,6 +102,10 @@ class Folder:
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            # Some network and FUSE file systems cannot sync a folder.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
         finally:
             os.close(descriptor)
 
@@ -94,7 +128,11 @@ class RemoteFolder(Folder):
         return str(self.filesystem.unstrip_protocol(self.path))
 
     def __truediv__(self, name: str) -> "RemoteFolder":
-        return RemoteFolder(self.filesystem, f"{self.path}/{name}")
+        return RemoteFolder(self.filesystem, f"{self.path}/{name}") if name else self
+
+    @property
+    def parent(self) -> "RemoteFolder":
+        return RemoteFolder(self.filesystem, self.path.rpartition("/")[0])
 
     def create(self) -> None:
         # Object stores have no folders, and would try to make the bucket.
@@ -105,7 +143,13 @@ class RemoteFolder(Folder):
         return bool(self._fresh(self.filesystem.exists))
 
     def is_file(self) -> bool:
-        return bool(self._fresh(self.filesystem.isfile))
+        try:
+            return bool(self._fresh(self.filesystem.info)["type"] == "file")
+        except FileNotFoundError:
+            return False
+
+    def is_link(self) -> bool:
+        return False
 
     def names(self) -> list[str]:
         try:
@@ -118,10 +162,24 @@ class RemoteFolder(Folder):
     def read(self, name: str) -> bytes:
         return bytes(retried(self.filesystem.cat_file, f"{self.path}/{name}"))
 
-    def write(self, name: str, data: bytes) -> None:
-        retried(self.filesystem.pipe_file, f"{self.path}/{name}", data)
+    def stream(self, name: str) -> Iterator[Data]:
+        yield self.read(name)
 
-    def replace(self, name: str, data: bytes, scratch: str) -> None:
+    def read_into(self, name: str, places: Sequence[tuple[int, memoryview]]) -> None:
+        """One request for all: a request costs more than the bytes between them."""
+        start = min(offset for offset, _ in places)
+        end = max(offset + len(buffer) for offset, buffer in places)
+        data = retried(self.filesystem.cat_file, f"{self.path}/{name}", start=start, end=end)
+        if len(data) != end - start:
+            raise EOFError
+        for offset, buffer in places:
+            buffer[:] = memoryview(data)[offset - start : offset - start + len(buffer)]
+
+    def write(self, name: str, data: Content) -> None:
+        whole = data if isinstance(data, bytes) else b"".join(data)
+        retried(self.filesystem.pipe_file, f"{self.path}/{name}", whole)
+
+    def replace(self, name: str, data: Content, scratch: str) -> None:
         if self.filesystem.async_impl:
             # An object appears whole or not at all.
             self.write(name, data)
@@ -180,6 +238,9 @@ def retried(call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
 
 
 def in_parallel(work: Callable[[T], U], items: Iterable[T], threads: int) -> list[U]:
+    items = list(items)
+    if len(items) < 2:
+        return [work(item) for item in items]
     with ThreadPoolExecutor(threads) as pool:
         try:
             return list(pool.map(work, items))

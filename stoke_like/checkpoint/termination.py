@@ -34,6 +34,8 @@ def _note_request(*_: object) -> None:
 
 
 def _forget(save: Callable[[], object]) -> None:
+    global requested  # noqa: PLW0603
     _saves.remove(save)
     if not _saves:
+        requested = False
         signal.signal(signal.SIGTERM, _handler_before or signal.SIG_DFL)

@@ -64,15 +64,19 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str] | None = None)
     if kind is dict and all(type(key) is str and key != "$" for key in value):
         return {key: encode(item, f"{where}[{key!r}]", store) for key, item in value.items()}
     if kind in _TAGS:
-        pairs = [encode([key, item], f"{where}[{key!r}]", store) for key, item in value.items()]
+        pairs = [
+            [encode(key, f"a key of {where}", store), encode(item, f"{where}[{key!r}]", store)]
+            for key, item in value.items()
+        ]
         return {"$": _TAGS[kind], "items": pairs}
-    if kind in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_meta:
+    if kind in (Tensor, nn.Parameter) and _is_plain(value):
         return _encode_tensor(value.detach(), store)
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
-        data = torch.from_numpy(np.frombuffer(np.asarray(value).tobytes(), np.uint8).copy())
+        array = np.asarray(value)
+        data = torch.from_numpy(np.frombuffer(array.tobytes(), np.uint8).copy())
         return {
             "$": "array" if kind is np.ndarray else "array_scalar",
-            "dtype": value.dtype.str,
+            "dtype": array.dtype.str,
             "shape": list(value.shape),
             "bytes": _encode_tensor(data, store),
         }
@@ -83,6 +87,11 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str] | None = None)
         f"run any code. Use numbers, strings, tensors, arrays, lists and dicts: for an object, "
         f"its state_dict() or vars()."
     )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    return tensor.layout == torch.strided and not special
 
 
 def _as_text(value: Any) -> tuple[str, str] | None:
@@ -128,8 +137,9 @@ def decode(value: Any, fetch: Callable[[str], Tensor]) -> Any:
         return fetch(value["key"])
     if tag == "tensor":
         data, dtype = bytearray(base64.b64decode(value["data"])), dtype_named(value["dtype"])
-        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
-        return flat.view(value["shape"]).clone()
+        if not data:
+            return torch.empty(value["shape"], dtype=dtype, device="cpu")
+        return torch.frombuffer(data, dtype=dtype).view(value["shape"]).clone()
     if tag in ("array", "array_scalar"):
         data = bytearray(decode(value["bytes"], fetch).numpy())
         array = np.frombuffer(data, value["dtype"]).reshape(value["shape"])

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import math
 import time
 import uuid
 import warnings
@@ -10,19 +11,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import attrs
-import safetensors.torch
 import torch
 from torch import Tensor
 
+import stoke_like
 from stoke_like.checkpoint import catalog
 from stoke_like.checkpoint.manifest import MANIFEST, Manifest, fingerprint
 from stoke_like.checkpoint.snapshot import Share
-from stoke_like.checkpoint.storage import Folder, in_parallel
+from stoke_like.checkpoint.storage import Data, Folder, in_parallel
+from stoke_like.checkpoint.tensor_files import lay_out, memory_of
 from stoke_like.checkpoint.together import on_all, on_main
 from stoke_like.errors import CheckpointError, StokeWarning
 from stoke_like.runtime.communicator import Communicator
 
-# Files in flight are the only extra memory, so they are a small part of a rank's share.
+# A file on its way from an accelerator or to a URL is in memory, so it is a small part of a share.
 _FILES_PER_RANK = 32
 _SMALLEST_FILE, _LARGEST_FILE = 2**21, 2**27
 _SECONDS_TO_APPEAR = 5.0
@@ -51,57 +53,62 @@ def write(communicator: Communicator, target: Target, share: Share) -> None:
     try:
         on_main(communicator, doing, lambda: _begin(target))
         results = on_all(communicator, doing, lambda: _write_own(communicator.rank, target, share))
+        manifest, earlier = on_main(communicator, doing, lambda: _describe(target, share, results))
     except CheckpointError:
         if communicator.rank == 0:
             # The disk may be full, and these are of no use.
             with contextlib.suppress(Exception):
                 catalog.remove_files(folder, only_of=target.save)
         raise
-    on_main(communicator, doing, lambda: _commit(target, share, results))
+    # Nothing is removed if this fails: the manifest may have arrived all the same.
+    on_main(communicator, doing, lambda: _commit(target, manifest, earlier))
 
 
 def _begin(target: Target) -> None:
     target.folder.create()
-    target.folder.write(f"{target.save}.unfinished", f"series:{target.series}".encode())
+    catalog.mark(target.folder, target.save, target.series)
 
 
-def _write_own(rank: int, target: Target, share: Share) -> dict[str, Any]:
-    folder, prefix = target.folder, f"{target.save}.rank{rank}"
+def _wait_for_folder(target: Target) -> None:
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
-    while not (folder / f"{target.save}.unfinished").exists():
+    while not catalog.is_marked(target.folder, target.save):
         if time.monotonic() > deadline:
             raise CheckpointError(
                 "it does not see the folder that rank 0 made. The hosts do not share this path: "
                 "save to a shared file system, or to a URL such as s3://."
             )
         time.sleep(0.1)
+        # NFS remembers that a name was absent, until its folder is listed.
+        target.root.names()
+        target.folder.names()
 
-    def write_part(item: tuple[str, Part]) -> list[int]:
-        name, part = item
-        runs = {f"{key}@{start}": _storable(run) for key, start, run in part}
-        return _write(folder, name, safetensors.torch.save(runs))
 
+def _write_own(rank: int, target: Target, share: Share) -> dict[str, Any]:
+    folder, prefix = target.folder, f"{target.save}.rank{rank}"
+    _wait_for_folder(target)
     parts = {f"{prefix}.{n}.safetensors": part for n, part in enumerate(_parts(share.runs))}
-    files = dict(zip(parts, in_parallel(write_part, parts.items(), folder.transfers), strict=True))
-    files[f"{prefix}.json"] = _write(folder, f"{prefix}.json", json.dumps(share.own).encode())
+    written = in_parallel(lambda n: _write_part(folder, n, parts[n]), parts, folder.transfers)
+    files = {name: checksum for name, (checksum, _) in zip(parts, written, strict=True)}
+    files[f"{prefix}.json"] = _write(folder, f"{prefix}.json", [json.dumps(share.own).encode()])
     folder.sync()
     return {
         "files": files,
         "tensors": share.tensors,
         "optimizer_state": share.optimizer_state,
-        "runs": [(k, name, start, len(run)) for name, p in parts.items() for k, start, run in p],
+        "runs": [run for _, runs in written for run in runs],
     }
 
 
-def _storable(run: Tensor) -> Tensor:
-    """The library refuses views of one storage, which shards of a flat partition are."""
-    on_host = run.cpu().contiguous().view(torch.uint8)
-    return torch.from_numpy(on_host.numpy()).view(run.dtype)
+def _write_part(folder: Folder, name: str, part: Part) -> tuple[list[int], list[tuple[Any, ...]]]:
+    runs = {f"{key}@{start}": run for key, start, run in part}
+    header, offsets = lay_out({label: (run.dtype, run.shape) for label, run in runs.items()})
+    checksum = _write(folder, name, [header, *(memory_of(runs[label]) for label in offsets)])
+    return checksum, [(k, name, offsets[f"{k}@{start}"], start, len(run)) for k, start, run in part]
 
 
-def _write(folder: Folder, name: str, data: bytes) -> list[int]:
-    folder.write(name, data)
-    return fingerprint(data)
+def _write(folder: Folder, name: str, pieces: list[Data]) -> list[int]:
+    folder.write(name, pieces)
+    return fingerprint(pieces)
 
 
 def _parts(runs: Part) -> Iterator[Part]:
@@ -122,7 +129,10 @@ def _parts(runs: Part) -> Iterator[Part]:
         yield part
 
 
-def _commit(target: Target, share: Share, results: list[dict[str, Any]]) -> None:
+def _describe(
+    target: Target, share: Share, results: list[dict[str, Any]]
+) -> tuple[Manifest, list[catalog.Entry]]:
+    """Write `state.json`. Returns the manifest, and the other checkpoints beside this one."""
     folder, state = target.folder, share.common
     files: dict[str, list[int]] = {}
     state["tensors"], state["optimizer"]["state"] = {}, {}
@@ -133,24 +143,39 @@ def _commit(target: Target, share: Share, results: list[dict[str, Any]]) -> None
             state["tensors"].setdefault(key, description | {"runs": []})
         for key, *run in result["runs"]:
             state["tensors"][key]["runs"].append(run)
+    _check_complete(state["tensors"])
     name = f"{target.save}.state.json"
-    files[name] = _write(folder, name, json.dumps(state).encode())
+    files[name] = _write(folder, name, [json.dumps(state, separators=(",", ":")).encode()])
     entries = catalog.survey(target.root)
+    versions = {"stoke_like": stoke_like.__version__, "torch": str(torch.__version__)}
     manifest = Manifest(
         save=target.save,
+        tag=target.tag,
         sequence=1 + max((e.manifest.sequence for e in entries if e.manifest), default=0),
         series=target.series,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        summary=state["set_up"] | state["counters"],
+        summary=state["set_up"] | state["counters"] | versions,
         files=files,
     )
+    return manifest, [entry for entry in entries if entry.tag != target.tag]
+
+
+def _check_complete(tensors: dict[str, Any]) -> None:
+    """A gap would load as whatever was in memory. In a gradient it loads as zeros."""
+    for key, tensor in tensors.items():
+        stored, size = sum(run[-1] for run in tensor["runs"]), math.prod(tensor["shape"])
+        if stored != size and not key.startswith("gradient/"):
+            raise CheckpointError(f"the ranks hold {stored} of the {size} elements of {key}.")
+
+
+def _commit(target: Target, manifest: Manifest, earlier: list[catalog.Entry]) -> None:
+    folder = target.folder
     folder.replace(MANIFEST, manifest.to_bytes(), f"{target.save}.manifest")
     try:
-        folder.remove(f"{target.save}.unfinished")
+        catalog.unmark(folder, target.save)
         catalog.remove_files(folder, but_of=target.save)
         if target.keep is not None:
-            earlier = [entry for entry in entries if entry.tag != target.tag]
             catalog.prune(target.root, earlier, target.series, target.keep)
-    except OSError as error:
+    except Exception as error:
         message = f"{folder} is saved, but older files could not be deleted: {error}"
         warnings.warn(message, StokeWarning, stacklevel=2)

@@ -58,7 +58,7 @@ def check_agreement(
 def _facts(status: StokeStatus, module: nn.Module, optimizer: Optimizer) -> dict[str, str]:
     facts = {name: repr(getattr(status, name)) for name in _SETTINGS}
     facts["the optimizer"] = type(optimizer).__name__
-    groups = {}
+    groups: dict[int, str] = {}
     for number, group in enumerate(optimizer.param_groups):
         groups |= {id(parameter): f" in group {number}" for parameter in group["params"]}
         for key, value in group.items():

@@ -59,7 +59,7 @@ class Saving(Reports):
     def resume(self, path: Location) -> Any:
         """Like `load(path)`, but None where there is no checkpoint yet, and never otherwise."""
         with self._open().communicator.call("resume()"):
-            loaded = self._checkpoints.load_newest(path, strict=True)
+            loaded = self._checkpoints.load_if_any(path, None, strict=True)
         if loaded is None:
             return None
         return {} if self._extras(loaded) is None else loaded.extras

@@ -83,7 +83,7 @@ class _Checkpointed:
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        extra = {} if torch.compiler.is_compiling() else {"context_fn": self._contexts}
+        extra: Any = {} if torch.compiler.is_compiling() else {"context_fn": self._contexts}
         return checkpoint(
             lambda *inputs: forward(*inputs, **kwargs), *args, use_reentrant=False, **extra
         )

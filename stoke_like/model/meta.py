@@ -4,11 +4,13 @@ import copy
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from stoke_like.errors import StokeError
+from stoke_like.runtime.heap import Trimmer
 
 
 class MetaValues:
@@ -22,6 +24,7 @@ class MetaValues:
         real = [t for t in (*module.parameters(), *module.buffers()) if not t.is_meta]
         self._twin = copy.deepcopy(module, {id(t): _like(t, t.to("meta")) for t in real})
         self._seed = seed
+        self._trimmer, self._last_size = Trimmer(), 0
         self._layer: str | None = None
         self._values: dict[str, Tensor] = {}
 
@@ -29,7 +32,9 @@ class MetaValues:
         layer, _, attribute = name.rpartition(".")
         if layer != self._layer or attribute not in self._values:
             self._values.clear()
+            self._trimmer.freed(self._last_size)
             self._layer, self._values = layer, self._initialize(layer)
+            self._last_size = sum(tensor.nbytes for tensor in self._values.values())
         value = self._values.pop(attribute)
         if value.is_meta or _has_blanks(value):
             owner = type(self._twin.get_submodule(layer)).__name__
@@ -42,7 +47,7 @@ class MetaValues:
     @torch.no_grad()
     def _initialize(self, name: str) -> dict[str, Tensor]:
         layer = self._twin.get_submodule(name)
-        originals = dict(layer.named_parameters(recurse=False))
+        originals: dict[str, Tensor] = dict(layer.named_parameters(recurse=False))
         originals |= dict(layer.named_buffers(recurse=False))
         blanks = {key: _like(tensor, _blank(tensor)) for key, tensor in originals.items()}
         versions = {key: tensor._version for key, tensor in blanks.items()}
@@ -76,7 +81,7 @@ class MetaValues:
                 if init_weights.__code__.co_argcount == 1 and not hasattr(module, "config"):
                     yield partial(init_weights, module)
                 else:
-                    yield from (partial(module._init_weights, m) for m in inner)  # type: ignore[operator]
+                    yield from (partial(cast(Any, module)._init_weights, m) for m in inner)
 
 
 def _like(tensor: Tensor, value: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         # float64, because the variance is a difference of these sums.
         mean, variance = mean.double(), variance.double()
         moments = torch.cat([mean, variance + mean.square(), mean.new_ones(1)]) * count
-        totals = _SumOverRanks.apply(moments, ranks)
+        totals = _SumOverRanks.apply(moments, ranks)  # type: ignore[no-untyped-call]
         total = totals[-1].detach()
         mean, square = (totals[:-1] / total.clamp(min=1)).chunk(2)
         return mean.to(x.dtype), (square - mean.square()).to(x.dtype), total.to(x.dtype)

@@ -86,7 +86,8 @@ def _trial(
                 for parameter, part in zip(parameters, parts, strict=True):
                     parameter.grad = part.clone()
                 type(rank).step(rank)
-    return weights - start
+    moved: Tensor = weights - start
+    return moved
 
 
 def _twin(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Optimizer:

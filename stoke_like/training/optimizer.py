@@ -16,6 +16,10 @@ _FORMS = (
     "StokeOptimizer(optimizer=torch.optim.AdamW, optimizer_kwargs={...}), an optimizer built on "
     "the model, or a function from the model to an optimizer"
 )
+# Several times faster, and the same up to rounding. Fused SGD is neither much faster nor able to
+# take a parameter that gets its first gradient late.
+_FUSED = (torch.optim.Adam, torch.optim.AdamW)
+_IMPLEMENTATIONS = {"fused", "foreach", "capturable", "differentiable"}
 
 
 def build_optimizer(given: Any, module: nn.Module) -> Optimizer:
@@ -42,7 +46,18 @@ def _from_class(given: Mapping[str, Any], module: nn.Module) -> Any:
             "StokeOptimizer takes an optimizer class. Pass a built optimizer to Stoke directly."
         )
     options = {"params": list(module.parameters()), **(given.get("optimizer_kwargs") or {})}
+    if given["optimizer"] in _FUSED and not options.keys() & _IMPLEMENTATIONS and _fusable(module):
+        options["fused"] = True
     return given["optimizer"](**options)
+
+
+def _fusable(module: nn.Module) -> bool:
+    """The fused kernels read dense, contiguous, real numbers."""
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    return not any(getattr(layer, "sparse", None) is True for layer in module.modules()) and all(
+        not nn.parameter.is_lazy(p) and p.dtype == torch.float32 and p.is_contiguous()
+        for p in trained
+    )
 
 
 def _check(optimizer: Optimizer, module: nn.Module) -> None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stoke_like.backends.shard import Shard
+from stoke_like.runtime.heap import Trimmer
 
 
 @contextlib.contextmanager
@@ -44,13 +45,13 @@ def starting(deepspeed: Any) -> Iterator[None]:
         and groups._WORLD_GROUP not in dist.distributed_c10d._world.pg_map
     ):
         groups._WORLD_GROUP = comm.cdb = None
-    with contextlib.ExitStack() as stack:
-        if accelerator.device_name() == "cpu":
-            # Its shared-memory all-reduce would be compiled now, for minutes.
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-            # It asks for hardware support, but torch computes in 16 bits on any CPU.
-            for question in ("is_fp16_supported", "is_bf16_supported"):
-                stack.enter_context(_replaced(accelerator, question, lambda: True))
+    if accelerator.device_name() == "cpu":
+        # Its shared-memory all-reduce would be compiled now, for minutes.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # It asks for hardware support, but torch computes in 16 bits on any CPU.
+        accelerator.is_fp16_supported = accelerator.is_bf16_supported = lambda: True
+    # It would warn of an untested optimizer, but the one that it sees does no arithmetic.
+    with _replaced(deepspeed.runtime.engine, "is_zero_supported_optimizer", lambda _: True):
         yield
 
 
@@ -145,9 +146,11 @@ def lean_stage3_start() -> Iterator[Callable[[Any], None]]:
     """Stage 3 starts with a scratch buffer and the gradient partitions, each as large as the
     weights. Skips the first, and yields the function that allocates the second later.
     """
-    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
+    from deepspeed.runtime.zero import stage3
 
-    set_up, scratch = Stage3._setup_for_real_optimizer, Stage3.initialize_optimizer_states
+    optimizer, defragment = stage3.DeepSpeedZeroOptimizer_Stage3, stage3.defragment
+
+    set_up, scratch = optimizer._setup_for_real_optimizer, optimizer.initialize_optimizer_states
 
     def lean_set_up(zero: Any, **_: object) -> None:
         set_up(zero, allocate_grad_partitions=zero.offload_optimizer)
@@ -165,11 +168,28 @@ def lean_stage3_start() -> Iterator[Callable[[Any], None]]:
         if zero.offload_optimizer:
             scratch(zero)
 
+    def register_and_trim(parameter: Tensor, hook: Any) -> Any:
+        # It gathers each parameter for this, and frees it again.
+        trimmer.freed(parameter.nbytes)
+        return register(parameter, hook)
+
+    register, trimmer = stage3.register_grad_hook, Trimmer()
     with (
-        _replaced(Stage3, "_setup_for_real_optimizer", lean_set_up),
-        _replaced(Stage3, "initialize_optimizer_states", lean_scratch),
+        _replaced(stage3, "register_grad_hook", register_and_trim),
+        _replaced(stage3, "defragment", lambda ts: (_join if ts[0].is_cpu else defragment)(ts)),
+        _replaced(optimizer, "_setup_for_real_optimizer", lean_set_up),
+        _replaced(optimizer, "initialize_optimizer_states", lean_scratch),
     ):
         yield allocate_gradients
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    """Move the partitions into one vector, giving each one's memory back on the way."""
+    joined, trimmer = tensors[0].new_empty(sum(t.numel() for t in tensors)), Trimmer()
+    for tensor, place in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
+        tensor.data = place.copy_(tensor.data)
+        trimmer.freed(tensor.nbytes)
+    return joined
 
 
 def stage3_partitions(zero: Any, rank: int) -> Iterator[tuple[Tensor, dict[Tensor, Shard]]]:

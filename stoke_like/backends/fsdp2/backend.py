@@ -44,7 +44,7 @@ class FSDP2(Gathering):
         scalars = self._scalars()
         mesh = self._mesh()
         self.shard_group = mesh.get_group(mesh.ndim - 1)
-        self._indices = {name: index for index, name in enumerate(self.watch.names)}
+        self._indices = {id(leaf): index for index, leaf in enumerate(self.leaves)}
         self._gathered_leaves: dict[int, Tensor] = {}
         self._units: dict[FSDPModule, bool] = {}
         for name, unit in [*blocks.items(), ("", self.module)]:
@@ -90,8 +90,7 @@ class FSDP2(Gathering):
             for key, parameter in unit.named_parameters()
             if not isinstance(parameter, DTensor)
         }
-        names = {id(parameter): key for key, parameter in self.parameters.items()}
-        watched = {key: self._indices[names[id(p)]] for key, p in own.items() if p.requires_grad}
+        watched = {key: self._indices[id(p)] for key, p in own.items() if p.requires_grad}
         for parameter in own.values():
             parameter.data = torch.atleast_1d(parameter.data)
         # The root's parameters are the first that the backward needs.

@@ -71,6 +71,7 @@ def _rendezvous(status: StokeStatus, communicator: Communicator) -> dict[str, ob
     """Start the server on rank 0, and return the variables that horovodrun would have set."""
     rank = communicator.rank
     address = _own_address(status, os.environ.get("MASTER_ADDR") or slurm.first_host())
+    _require_reachable_names(communicator, address)
     port = None
     if rank == 0:
         server = RendezvousHTTPServer((address, 0), RendezvousHandler, verbose=0)
@@ -93,6 +94,20 @@ def _rendezvous(status: StokeStatus, communicator: Communicator) -> dict[str, ob
         "HOROVOD_CROSS_RANK": across.index(rank),
         "HOROVOD_CROSS_SIZE": len(across),
     }
+
+
+def _require_reachable_names(communicator: Communicator, address: str) -> None:
+    """Whatever HOROVOD_GLOO_IFACE says, Horovod's process sets listen where the host's name leads.
+    If that is loopback on one of several hosts, it aborts the process.
+    """
+    fit = network.is_loopback(address) or network.name_is_reachable()
+    for name, own, reachable in communicator.gather_objects((socket.gethostname(), address, fit)):
+        if not reachable:
+            raise StokeError(
+                f"Horovod needs each host's name to lead to an address that the others can reach, "
+                f"and {name!r} does not. Map it to {own} in that host's /etc/hosts, or pass "
+                f'backend="ddp".'
+            )
 
 
 def _own_address(status: StokeStatus, peer: str | None) -> str:

@@ -1,0 +1,80 @@
+"""What the command line says of a checkpoint, as JSON values."""
+
+import math
+from typing import Any
+
+from stoke_like.checkpoint.catalog import Entry
+from stoke_like.checkpoint.manifest import FORMAT_VERSION, DamagedError
+from stoke_like.checkpoint.reading import Stored
+from stoke_like.checkpoint.storage import Folder, in_parallel
+
+_LONGEST_VALUE = 200
+
+
+def summary(root: Folder, entry: Entry) -> dict[str, Any]:
+    folder, manifest = root / entry.tag, entry.manifest
+    report = {
+        "tag": folder.path.rpartition("/")[2],
+        "path": str(folder),
+        "condition": entry.condition,
+        "problems": [entry.problem] if entry.problem else [],
+    }
+    if manifest is None:
+        return report
+    size = sum(size for size, _ in manifest.files.values())
+    return report | {"created": manifest.created, "bytes": size} | manifest.summary
+
+
+def verified(root: Folder, entry: Entry) -> dict[str, Any]:
+    """Names every damaged file, where a load stops at the first."""
+    folder, manifest, report = root / entry.tag, entry.manifest, summary(root, entry)
+    if manifest is None:
+        return report
+
+    def problem(name: str) -> str | None:
+        try:
+            manifest.check(folder, name, folder.stream(name))
+        except DamagedError as error:
+            return str(error)
+        return None
+
+    problems = list(filter(None, in_parallel(problem, manifest.files, folder.transfers)))
+    return report | {"condition": "damaged" if problems else "whole", "problems": problems}
+
+
+def details(root: Folder, entry: Entry, *, with_tensors: bool) -> dict[str, Any]:
+    assert entry.manifest is not None
+    state = Stored(root / entry.tag, entry.manifest).state
+    tensors, loaders = state["tensors"], state["data"]["loaders"]
+    report = summary(root, entry) | {
+        "format_version": FORMAT_VERSION,
+        "files": len(entry.manifest.files),
+        "model_elements": sum(math.prod(tensors[k]["shape"]) for k in set(state["model"].values())),
+        "trainable_only": state["trainable_only"],
+        "optimizer": state["optimizer"]["class"],
+        "learning_rates": [_brief(g["options"].get("lr")) for g in state["optimizer"]["groups"]],
+        "scheduler": state["scheduler"] and state["scheduler"]["class"],
+        "loss_scales": [scale["scale"] for scale in state["loss_scales"]],
+        "samples_into_window": state["window"]["samples"],
+        "loaders": [
+            {"dataset": loader["dataset"]} | {k: loader["state"][k] for k in ("epoch", "position")}
+            for loader in loaders
+        ],
+        "extras": _brief(state["extras"]),
+    }
+    forms = {
+        key: {"dtype": tensors[stored]["dtype"], "shape": tensors[stored]["shape"]}
+        for key, stored in state["model"].items()
+    }
+    return report | ({"tensors": forms} if with_tensors else {})
+
+
+def _brief(encoded: Any) -> Any:
+    """An encoded value, with a word in place of whatever is long or no JSON."""
+    if isinstance(encoded, dict) and "$" not in encoded:
+        return {key: _brief(item) for key, item in encoded.items()}
+    if isinstance(encoded, dict):
+        return f"<{encoded['$'].removeprefix('stored_')}>"
+    if len(str(encoded)) > _LONGEST_VALUE:
+        return f"<{type(encoded).__name__}>"
+    return [_brief(item) for item in encoded] if isinstance(encoded, list) else encoded
