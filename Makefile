@@ -8,7 +8,7 @@ LOCK := requirements-dev.lock
 STAMP := $(VENV)/.setup-done
 ACCELERATOR := import torch; print("cuda" if torch.cuda.is_available() else "cpu")
 
-.PHONY: setup demo test lint lock
+.PHONY: setup demo test lint lock azurite
 
 setup: $(STAMP)
 
@@ -22,6 +22,10 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy stoke_like
+
+# Azure's emulator takes a minute and 190 MB, so its tests skip until this has run.
+azurite: | $(BIN)/pip
+	npm install --prefix $(VENV)/azurite --no-audit --no-fund azurite@3
 
 # torch's CUDA libraries are left out: they depend on the machine, and torch pins them itself.
 lock:

@@ -88,7 +88,8 @@ def _read(file: Folder) -> tuple[Mapping[str, Any], bool]:
         paths = in_parallel(lambda name: fetch(file.parent / name), names, file.transfers)
     elif not _is_safetensors(str(paths[0])):
         return _unpickle(str(paths[0])), False
-    tensors, partial = {}, False
+    tensors: dict[str, Tensor] = {}
+    partial = False
     for path in paths:
         try:
             with safetensors.safe_open(path, "pt") as opened:

@@ -146,9 +146,11 @@ class Checkpoints:
         return restoration
 
     def _agreed_folder(self, path: Location) -> Folder:
-        given = on_all(
-            self._communicator, f"Opening {path}", lambda: open_folder(path) and os.fspath(path)
-        )
+        def check() -> str:
+            open_folder(path)
+            return os.fspath(path)
+
+        given = on_all(self._communicator, f"Opening {path}", check)
         if len(set(given)) > 1:
             raise CheckpointError(
                 f"The ranks were given different paths: {', '.join(sorted(set(given))[:3])}. All "

@@ -150,7 +150,8 @@ def _common(share: Share, training: Training, trainable_only: bool) -> dict[str,
     layout, window, status = training.layout, training.window, training.backend.status
     saved = set(layout.trainable if trainable_only else layout.shapes)
     frozen = saved.difference(layout.trainable)
-    model, extra_state = {}, {}
+    model: dict[str, str] = {}
+    extra_state = {}
     for key, source in layout.keys.items():
         if not isinstance(source, Slot):
             model |= {key: f"model/{source}"} if source in saved else {}

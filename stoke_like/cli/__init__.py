@@ -8,12 +8,17 @@ request that it refuses before doing anything.
 from __future__ import annotations
 
 import argparse
+import ast
+import importlib
+import importlib.util
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 from stoke_like import __version__
-from stoke_like.cli import config, install_horovod, launch
 
-COMMANDS = {"launch": launch, "config": config, "install-horovod": install_horovod}
+#: Only the chosen one is imported, since some need torch, which takes seconds.
+COMMANDS = ("launch", "config", "checkpoint", "install-horovod")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,22 +27,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="stoke-like", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, module in COMMANDS.items():
-        description = module.__doc__ or ""
-        module.add_arguments(
-            commands.add_parser(
-                name,
-                help=description.partition("\n")[0],
-                description=description,
-                formatter_class=argparse.RawDescriptionHelpFormatter,
-                allow_abbrev=False,
-            )
+    words = sys.argv[1:] if argv is None else argv
+    chosen = next((word for word in words if not word.startswith("-")), None)
+    for name in COMMANDS:
+        description = _description(name)
+        command = commands.add_parser(
+            name,
+            help=description.partition("\n")[0],
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
+        if name == chosen:
+            module = importlib.import_module(_module_name(name))
+            module.add_arguments(command)
     args = parser.parse_args(argv)
     try:
-        status: int = COMMANDS[args.command].run(args)
+        status: int = module.run(args)
     except argparse.ArgumentError as error:
         commands.choices[args.command].error(str(error))
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _module_name(command: str) -> str:
+    return f"{__name__}.{command.replace('-', '_')}"
+
+
+def _description(command: str) -> str:
+    """The module's docstring, without running the module."""
+    spec: Any = importlib.util.find_spec(_module_name(command))
+    return ast.get_docstring(ast.parse(spec.loader.get_source(spec.name) or "")) or ""

@@ -48,7 +48,7 @@ class Saving(Reports):
             tag = self._checkpoints.save(
                 path, name, extension, create_directory, extras, keep, blocking, trainable_only
             )
-        self._announce(f"{'Saved' if blocking else 'Saving'} {os.fspath(path).rstrip('/')}/{tag}")
+        self._announce(f"{'Saved' if blocking else 'Saving'} {str(path).rstrip('/')}/{tag}")
         return path, tag
 
     def load(self, path: Location, tag: str | None = None, strict: bool = True) -> Any:
