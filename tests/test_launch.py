@@ -10,6 +10,7 @@ import time
 
 import psutil
 import pytest
+import torch
 from launching import TESTS, environment, run
 
 import stoke_like
@@ -165,6 +166,19 @@ def test_restarts_run_out(tmp_path, launch):
     ]
 
 
+def test_a_killed_rank_restarts_and_ends_with_the_same_weights(tmp_path, launch):
+    script = TESTS / "programs" / "restarted.py"
+    status, errors = launch("-n", 2, "--max-restarts", 1, "--backend", "fsdp2", script, tmp_path)
+    assert status == 0, errors
+    assert [line for line in errors.splitlines() if line.startswith("stoke")] == [
+        "stoke-like: rank 1 was ended by SIGKILL: rank 0 (and 1) was last seen past step()",
+        "stoke-like: restart 1 of 1",
+    ]
+    unbroken, broken = (torch.load(tmp_path / f"{name}.pt") for name in ("unbroken", "broken"))
+    assert (unbroken[:2], broken[:2]) == ((0, 12), (6, 12))
+    torch.testing.assert_close(broken[2], unbroken[2], atol=0, rtol=0)
+
+
 def test_a_port_in_use_is_named(launch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -224,14 +238,17 @@ def test_hosts_come_from_the_file_unless_flags_give_them(tmp_path):
         resolved("--nnodes=3")
 
 
-@pytest.mark.parametrize(("signum", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_signal_leaves_no_process(tmp_path, signum, status):
-    with running(tmp_path, "load", "wait") as process:
+@pytest.mark.parametrize(
+    ("signum", "status", "first", "processes"),
+    [(signal.SIGINT, 130, "load", 5), (signal.SIGTERM, 143, "wait", 4)],
+)
+def test_signal_leaves_no_process(tmp_path, signum, status, first, processes):
+    with running(tmp_path, first, "wait") as process:
         process.send_signal(signum)
         _, errors = process.communicate(timeout=25)
     assert process.returncode == status
     assert errors.endswith(f"stoke-like: stopped by {signum.name}\n")
-    assert_no_process_left(tmp_path, 5)
+    assert_no_process_left(tmp_path, processes)
 
 
 def test_second_interrupt_ends_ranks_that_ignore_the_first(tmp_path):

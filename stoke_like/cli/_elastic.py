@@ -3,7 +3,8 @@
 Left alone, the agent stops every rank at the first failure and reports them all, and it signals
 only ranks that are still alive, so a dead rank's DataLoader workers stay. `_Agent` therefore does
 the watching and stopping itself. It reads the protected `_pcontext` for the workers' `Popen`
-objects (torch 2.11 to 2.13); tests/test_launch.py covers that with real processes.
+objects and overrides protected steps (torch 2.11 to 2.13); tests/test_launch.py and
+tests/test_hosts.py cover that with real processes.
 """
 
 from __future__ import annotations
@@ -142,6 +143,12 @@ class _Agent(LocalElasticAgent):
     @property
     def _context(self) -> SubprocessContext:
         return cast(SubprocessContext, self._pcontext)
+
+    def _rendezvous(self, worker_group: _Group) -> None:
+        # c10d announces the ranks' store in its first round only, so a host that joins later
+        # would wait for it in vain.
+        vars(worker_group.spec.rdzv_handler)["_bootstrap_store_info"] = None
+        super()._rendezvous(worker_group)
 
     def _start_workers(self, worker_group: _Group) -> dict[int, Any]:
         self._has_ranks.acquire()

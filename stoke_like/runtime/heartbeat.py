@@ -153,23 +153,27 @@ class Heartbeat:
             asker.set()
 
     def _publish(self, store: dist.Store) -> None:
-        if self._unsent and self.verdict:
-            self._unsent = False
+        unsent, self._unsent = self._unsent, False
+        self.position.beat += 1
+        store.set(f"position/{self.rank}", self.position.encode())
+        if unsent and self.verdict:
             if self.fatal:
                 store.set("fatal", "yes")
             self.verdict = store.compare_set("verdict", "", self.verdict).decode()
-        self.position.beat += 1
-        store.set(f"position/{self.rank}", self.position.encode())
 
     def _read(self, store: dist.Store, *, everyone: bool) -> None:
-        ranks = self.others if everyone or len(self.others) < _SMALL_WORLD else [0]
+        self._follow(store, self.others if everyone or len(self.others) < _SMALL_WORLD else [0])
+        # After the positions, since a rank gives its verdict before it ends; and before them,
+        # since it says that it has raised before it gives its verdict.
+        if not self.verdict and (verdict := read_verdict(store)):
+            self._follow(store, self.others)
+            self.verdict = verdict
+        if self.verdict and store.check(["fatal"]):
+            self.fatal = True
+
+    def _follow(self, store: dist.Store, ranks: Iterable[int]) -> None:
         for rank, other in read_positions(store, ranks).items():
             if rank in self.others:
                 if other.beat != self.others[rank].beat:
                     self._heard[rank] = time.monotonic()
                 self.others[rank] = other
-        # After the positions: a rank gives its verdict before it says that it has ended.
-        if verdict := self.verdict or read_verdict(store):
-            self.verdict = verdict
-            if store.check(["fatal"]):
-                self.fatal = True

@@ -12,7 +12,7 @@ import time
 import traceback
 from types import CodeType
 
-from stoke_like.runtime.failures import disagreement, say
+from stoke_like.runtime.failures import diagnose, say
 from stoke_like.runtime.heartbeat import Heartbeat
 from stoke_like.runtime.positions import describe
 
@@ -70,11 +70,11 @@ class Watchdog:
         behind = heartbeat.behind()
         if not inside and not (self._asynchronous and behind):
             # Work of its own may take any time, as long as the run is alive.
-            return heartbeat.verdict if heartbeat.fatal and late else None
+            return diagnose(heartbeat) if heartbeat.fatal and late else None
         if heartbeat.verdict or any(other.ended for other in behind):
             self._hopeless += elapsed
             if late or self._hopeless > _GRACE:
-                return heartbeat.verdict or disagreement(describe(heartbeat.doings()))
+                return diagnose(heartbeat)
         self._in_library = self._in_library + elapsed if self._in_endless_wait() else 0.0
         if self._in_library > position.timeout - _TICK:
             return heartbeat.timed_out()
