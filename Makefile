@@ -1,4 +1,4 @@
-# Each target does its own set-up. DEMO_FLAGS and TEST_FLAGS go to the demo and to pytest.
+# Each target does its own set-up. DEMO_FLAGS, BENCH_FLAGS and TEST_FLAGS go to the programs.
 
 PYTHON ?= python3
 VENV := .venv
@@ -8,12 +8,15 @@ LOCK := requirements-dev.lock
 STAMP := $(VENV)/.setup-done
 ACCELERATOR := import torch; print("cuda" if torch.cuda.is_available() else "cpu")
 
-.PHONY: setup demo test lint lock azurite
+.PHONY: setup bench demo test lint lock azurite
 
 setup: $(STAMP)
 
 demo: setup
 	$(BIN)/python examples/demo.py $(DEMO_FLAGS)
+
+bench: setup
+	$(BIN)/python benchmarks/run.py $(BENCH_FLAGS)
 
 test: setup
 	$(BIN)/python -m pytest $(TEST_FLAGS)

@@ -19,7 +19,8 @@ from stoke_like.configs import (
     FP16Options,
     StokeOptimizer,
 )
-from stoke_like.data import Batch, Placement, StokeDataLoader, batch_of, current_batch
+from stoke_like.data import Batch, Placement, StokeDataLoader, current_batch
+from stoke_like.data.current import batch_given
 from stoke_like.errors import StokeError
 from stoke_like.facade.monitoring import Monitoring
 from stoke_like.facade.reports import Loss
@@ -115,7 +116,7 @@ class Stoke(Monitoring):
     def model(self, *args: Any, **kwargs: Any) -> Any:
         """The model's forward, in the run's precision."""
         run = self._open()
-        known = batch_of(args) or batch_of(kwargs)
+        known = batch_given(args, kwargs)
         run.batch = known or current_batch()
         if torch.is_grad_enabled():
             self._check_model()
@@ -126,8 +127,11 @@ class Stoke(Monitoring):
     def loss(self, *args: Any, **kwargs: Any) -> Any:
         """The plain loss, or a list of them. It neither communicates nor waits for the device."""
         run = self._open()
-        with run.precision.loss_autocast():
+        if run.precision.low is None:
             result, scalars = self._loss_functions(args, kwargs)
+        else:
+            with run.precision.loss_autocast():
+                result, scalars = self._loss_functions(args, kwargs)
         batch = run.batch or current_batch()
         if scalars and not (batch is not None and batch.filler):
             training = run.backend.module.training and torch.is_grad_enabled()

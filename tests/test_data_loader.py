@@ -190,17 +190,6 @@ def test_resume_at_another_batch_size_and_seed(dataset, stop):
     assert resumed.epoch == 2 and flat(resumed) == flat(loader)
 
 
-def test_going_back_reaches_into_the_last_epoch_that_was_trained_on():
-    loader = make(shuffle=True, accum=4)
-    drawn = lists(train(loader))
-    drawn += lists([next(train(loader))])
-    for back in range(1, 5):
-        resumed = restored(make(shuffle=True), loader.state_dict(back=back))
-        assert (lists(resumed) + lists(resumed))[:back] == drawn[-back:]
-    with pytest.raises(ValueError, match="0 to 4 batches"):
-        loader.state_dict(back=5)
-
-
 def test_a_position_that_cannot_carry_over_is_reported():
     loader = make()
     next(train(loader))

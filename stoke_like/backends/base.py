@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stoke_like.backends.autograd import Backward
 from stoke_like.backends.shard import Shard
 from stoke_like.backends.watch import GradientWatch
 from stoke_like.errors import StokeError
@@ -69,6 +70,7 @@ class Backend(abc.ABC):
         self.shares_buffers = True
         #: Forwards with gradients since the last backward.
         self.forwards = 0
+        self._run_backward = Backward()
 
     def adopt(self, optimizer: Optimizer) -> Optimizer:
         """The optimizer to show and to step, given the user's, which now holds the masters."""
@@ -78,8 +80,8 @@ class Backend(abc.ABC):
         return self.module(*args, **kwargs)
 
     @abc.abstractmethod
-    def backward(self, loss: Tensor, *, closes_window: bool) -> None:
-        """Accumulate gradients. The ranks' sums are averaged by the time of `update`."""
+    def backward(self, loss: Tensor, factor: float, closes_window: bool) -> None:
+        """Add the gradients of `loss * factor`. By `update`, the ranks' sums are averaged."""
 
     @abc.abstractmethod
     def update(self, apply: Callable[[], None]) -> None:

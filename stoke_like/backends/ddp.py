@@ -73,23 +73,25 @@ class DDP(Replicated):
             )
         self.undo.callback(self.ddp._remove_autograd_hooks)
 
-    def backward(self, loss: Tensor, *, closes_window: bool, keep_graph: bool = False) -> None:
+    def backward(
+        self, loss: Tensor, factor: float, closes_window: bool, keep_graph: bool = False
+    ) -> None:
         if self._config.static_graph:
             # It counts the hooks of its first backward, so it has to see every backward.
             with self.communicator.call("backward()"):
-                self.ddp(loss).backward(retain_graph=keep_graph)
+                self._run_backward(self.ddp(loss), factor, keep_graph)
             self._reduced = True
         else:
             reduces = closes_window or not (self._config.no_sync or keep_graph)
-            super().backward(loss, closes_window=reduces, keep_graph=keep_graph)
+            super().backward(loss, factor, closes_window=reduces, keep_graph=keep_graph)
 
-    def _backward_and_reduce(self, loss: Tensor) -> None:
+    def _backward_and_reduce(self, loss: Tensor, factor: float) -> None:
         if self._sparse or not self._has_buckets:
-            loss.backward()
+            self._run_backward(loss, factor)
             self._reduce()
             return
         self.watch.once_only = True
-        self.ddp(loss).backward()
+        self._run_backward(self.ddp(loss), factor)
         if not self._config.find_unused_parameters and (missing := self.watch.missing()):
             self._touch([self.leaves[index] for index in missing], arm=False)
 

@@ -50,10 +50,10 @@ class Gathering(Backend):
                 tensor.register_hook(self._refuse_second_order)
         return output
 
-    def backward(self, loss: Tensor, *, closes_window: bool) -> None:
+    def backward(self, loss: Tensor, factor: float, closes_window: bool) -> None:
         self._refuse_use_outside_forward(loss)
         with self.communicator.call("backward()"):
-            self._backward(loss)
+            self._backward(loss, factor)
             self._note("the end of the backward")
 
     @contextlib.contextmanager
@@ -81,7 +81,7 @@ class Gathering(Backend):
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     @abc.abstractmethod
-    def _backward(self, loss: Tensor) -> None: ...
+    def _backward(self, loss: Tensor, factor: float) -> None: ...
 
     @abc.abstractmethod
     def _gathered(self) -> contextlib.AbstractContextManager[None]: ...

@@ -26,19 +26,21 @@ class Replicated(Backend):
         self._compile(self.module)
         self._reduced = False
 
-    def backward(self, loss: Tensor, *, closes_window: bool, keep_graph: bool = False) -> None:
+    def backward(
+        self, loss: Tensor, factor: float, closes_window: bool, keep_graph: bool = False
+    ) -> None:
         if self._reduced:
             self._reopen()
         self._reduced = closes_window
         if not closes_window:
-            loss.backward(retain_graph=keep_graph)
+            self._run_backward(loss, factor, keep_graph)
             return
         with self.communicator.call("backward()"):
             # After several forwards a parameter's first gradient may not be its last.
             if self.forwards == 1:
-                self._backward_and_reduce(loss)
+                self._backward_and_reduce(loss, factor)
             else:
-                loss.backward()
+                self._run_backward(loss, factor)
                 self._reduce()
 
     def update(self, apply: Callable[[], None]) -> None:
@@ -66,9 +68,9 @@ class Replicated(Backend):
                 parameter.data.copy_(master)
             master.grad = None
 
-    def _backward_and_reduce(self, loss: Tensor) -> None:
+    def _backward_and_reduce(self, loss: Tensor, factor: float) -> None:
         """Like a backward followed by `_reduce`, but overlapped."""
-        loss.backward()
+        self._run_backward(loss, factor)
 
     def _reduce(self) -> None:
         """Average the accumulated gradients over the ranks."""
@@ -80,3 +82,9 @@ class Replicated(Backend):
 class Single(Replicated):
     distributed = False
     sparse_gradients = True
+
+    def backward(
+        self, loss: Tensor, factor: float, closes_window: bool, keep_graph: bool = False
+    ) -> None:
+        self._reduced = True
+        self._run_backward(loss, factor, keep_graph)

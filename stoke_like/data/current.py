@@ -45,7 +45,15 @@ _origins: dict[int, _Origin] = {}
 
 def current_batch() -> Batch | None:
     """The batch most recently yielded by a pass that is still under way."""
-    return next(reversed(_in_hand.values()), None)
+    return next(reversed(_in_hand.values())) if _in_hand else None
+
+
+def batch_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch | None:
+    """The batch that a forward was called with. Made for speed, since every forward asks."""
+    if not _origins:
+        return None
+    origin = _origins.get(id(args[0])) if args else None
+    return origin.batch if origin else batch_of(args) or batch_of(kwargs)
 
 
 def batch_of(inputs: Any) -> Batch | None:

@@ -159,11 +159,14 @@ class IndexedSource:
         with self._workers.lend(loader, lambda: _Reader(loader), mix(seed, epoch, rank)) as inner:
             reader: Any = inner.dataset
             reader.tasks.of_pass = tasks
+            # With nothing for torch's loader to do, its cost per batch is saved.
+            direct = not (loader.num_workers or loader.pin_memory)
+            read = map(reader.__getitem__, tasks) if direct else inner
             if not self.per_rank:
-                for data, samples, position in inner:
+                for data, samples, position in read:
                     yield data, samples, (position,)
                 return
-            own = ((data, samples) for data, samples, _ in inner)
+            own = ((data, samples) for data, samples, _ in read)
             stride = self.split.size * (ranks if self._in_turn else 1)
             for data, samples in with_fillers(own, communicator, certain) if uneven else own:
                 start += stride

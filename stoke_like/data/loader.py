@@ -21,9 +21,6 @@ from stoke_like.runtime.communicator import Communicator
 
 T_co = TypeVar("T_co", covariant=True)
 
-# `state_dict(back=...)` reaches this many batches, or a window if that is longer.
-_MEMORY = 64
-
 
 class StokeDataLoader(DataLoader[T_co]):
     """A DataLoader that shards, places its batches, and knows where it is.
@@ -52,7 +49,7 @@ class StokeDataLoader(DataLoader[T_co]):
             placement = attrs.evolve(placement, seed=seed)
         self._seed = int(placement.seed)
         self._device = placement.communicator.device
-        self._cursor = Cursor(Mark(0), max(_MEMORY, placement.grad_accum))
+        self._cursor = Cursor(Mark(0))
         self._source: IndexedSource | StreamSource
         if isinstance(dataset, IterableDataset):
             self._source = StreamSource(self, placement, shard)
@@ -85,12 +82,12 @@ class StokeDataLoader(DataLoader[T_co]):
         self._listeners.set_by_user()
         self._cursor = self._cursor.moved_to(int(epoch))
 
-    def state_dict(self, back: int = 0) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as plain JSON values, the same on all ranks. Sends nothing.
 
-        The batch in hand counts as consumed. `back` gives the state of that many batches ago.
+        The batch in hand counts as consumed.
         """
-        mark = self._cursor.mark(back)
+        mark = self._cursor.latest.mark()
         return {
             "seed": self._seed,
             "epoch": mark.epoch,
@@ -105,7 +102,7 @@ class StokeDataLoader(DataLoader[T_co]):
         mark = Mark(int(state["epoch"]), tuple(state["position"]), dict(state["layout"]))
         obstacle = mark.obstacle(self._source.layout(mark.layout))
         self._seed = int(state["seed"])
-        self._cursor = Cursor(Mark(mark.epoch) if obstacle else mark, self._cursor.memory)
+        self._cursor = Cursor(Mark(mark.epoch) if obstacle else mark)
         self._listeners.set_by_user()
         return [obstacle] if obstacle else []
 
@@ -140,7 +137,7 @@ class _Pass:
             raise
         if self._device is not None:
             data = to_device(data, self._device)
-        progress.positions.append(position)
+        progress.position = position
         self._cursor.newest = progress
         hand_out(data, samples, progress)
         return data
@@ -156,7 +153,7 @@ class _Pass:
             return
         put_down(progress)
         self._cursor.close(progress, exhausted=True)
-        if split.drop_last and not progress.positions[-1]:
+        if split.drop_last and not progress.position:
             warnings.warn(
                 f"drop_last=True leaves nothing: the data does not fill one window of "
                 f"{split.window} samples. Pass drop_last=False, or use a smaller batch.",

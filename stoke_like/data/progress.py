@@ -1,7 +1,6 @@
 """Which epoch a loader is in, and how far into it."""
 
 import warnings
-from collections import deque
 from typing import Any, NamedTuple
 
 from stoke_like.errors import StokeWarning
@@ -38,12 +37,11 @@ class Mark(NamedTuple):
 class Progress:
     """One pass over a loader."""
 
-    def __init__(self, start: Mark, memory: int, outer: "Progress | None" = None) -> None:
+    def __init__(self, start: Mark, outer: "Progress | None" = None) -> None:
         self.start = start
         self.epoch = start.epoch
         self.layout = start.layout
-        # The position before each recent batch, and then the position now.
-        self.positions = deque([start.position], maxlen=memory + 1)
+        self.position = start.position
         self.outer = outer
         self.claimed = False
         self.live = False
@@ -53,24 +51,21 @@ class Progress:
         if obstacle := self.start.obstacle(layout):
             warnings.warn(obstacle, StokeWarning, stacklevel=2)
             self.start = Mark(self.epoch)
-            self.positions[0] = ()
+            self.position = ()
         self.layout = layout
         return self.start.position
 
-    def marks(self) -> list[Mark]:
+    def mark(self) -> Mark:
         if not (self.live or self.claimed):
-            return [self.start]
-        return [Mark(self.epoch, position, self.layout) for position in self.positions]
+            return self.start
+        return Mark(self.epoch, self.position, self.layout)
 
 
 class Cursor:
     """Decides where each pass starts. A pass that was only looked at leaves no trace."""
 
-    def __init__(self, start: Mark, memory: int) -> None:
-        self.memory = memory
-        self.newest = Progress(start, memory)
-        self._earlier: deque[Mark] = deque(maxlen=memory)
-        self._trained = False
+    def __init__(self, start: Mark) -> None:
+        self.newest = Progress(start)
 
     @property
     def latest(self) -> Progress:
@@ -82,11 +77,8 @@ class Cursor:
 
     def open(self) -> Progress:
         last = self.latest
-        start = last.start
-        if last.claimed:
-            start = Mark(last.epoch + 1)
-            self._retire(last)
-        self.newest = Progress(start, self.memory, outer=last if last.live else last.outer)
+        start = Mark(last.epoch + 1) if last.claimed else last.start
+        self.newest = Progress(start, outer=last if last.live else last.outer)
         self.newest.live = True
         return self.newest
 
@@ -95,9 +87,7 @@ class Cursor:
         outer, progress.outer = progress.outer, None
         outer = outer if outer and outer.live and not progress.claimed else None
         if exhausted:
-            if progress.claimed or not (self._trained or outer):
-                self._retire(progress)
-            self.newest = Progress(Mark(progress.epoch + 1), self.memory, outer)
+            self.newest = Progress(Mark(progress.epoch + 1), outer)
         elif counts:
             self.newest = outer or progress
         progress.live = False
@@ -106,22 +96,4 @@ class Cursor:
         """A loop that names the epoch it is about to run must not lose a loaded position."""
         if epoch == self.latest.epoch and not self.latest.claimed:
             return self
-        cursor = Cursor(Mark(epoch), self.memory)
-        cursor._trained = self._trained
-        cursor._earlier.extend(self._marks()[:-1])
-        return cursor
-
-    def mark(self, back: int) -> Mark:
-        marks = self._marks()
-        if not 0 <= back < len(marks):
-            raise ValueError(f"This loader can go back 0 to {len(marks) - 1} batches, not {back}.")
-        return marks[-1 - back]
-
-    def _marks(self) -> list[Mark]:
-        return [m for m in self._earlier if m.epoch < self.latest.epoch] + self.latest.marks()
-
-    def _retire(self, progress: Progress) -> None:
-        while self._earlier and self._earlier[-1].epoch >= progress.epoch:
-            self._earlier.pop()
-        self._earlier.extend(progress.marks()[:-1])
-        self._trained |= progress.claimed
+        return Cursor(Mark(epoch))

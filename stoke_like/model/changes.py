@@ -1,7 +1,7 @@
 """Noticing a model that was changed after it was wrapped."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from itertools import chain
 
 from torch import Tensor, nn
 
@@ -22,13 +22,11 @@ class ChangeGuard:
         self._module = module
         self._parameters = dict(module.named_parameters())
         self._frozen = {name: p for name, p in self._parameters.items() if not p.requires_grad}
-        self._mirrors = mirrors
-        self._versions = [mirror._version for mirror in mirrors.values()]
+        self._mirrors = [(name, mirror, mirror._version) for name, mirror in mirrors.items()]
         self._remember_tables()
 
     def check(self) -> None:
-        members = [member for table in self._tables for member in table.values()]
-        if list(map(id, members)) != self._ids:
+        if list(map(id, chain.from_iterable(self._tables))) != self._ids:
             self._check_parameters()
         for name, parameter in self._frozen.items():
             if parameter.requires_grad:
@@ -37,7 +35,7 @@ class ChangeGuard:
                     f"now, but no backend state exists for it. Wrap the model while it is "
                     f"trainable; after that you may freeze and unfreeze it at any time."
                 )
-        for (name, mirror), version in zip(self._mirrors.items(), self._versions, strict=True):
+        for name, mirror, version in self._mirrors:
             if mirror._version != version:
                 raise StokeError(
                     f"Parameter {name!r} was edited in place after the model was wrapped. This "
@@ -46,13 +44,11 @@ class ChangeGuard:
                 )
 
     def _remember_tables(self) -> None:
-        self._tables: list[dict[str, Any]] = [
-            table
-            for layer in self._module.modules()
-            for table in (layer._parameters, layer._modules)
-        ]
+        layers = self._module.modules()
+        # Live views of each layer's own dicts.
+        self._tables = [t.values() for layer in layers for t in (layer._parameters, layer._modules)]
         # Kept alive, so that no new object can take the id of an old one.
-        self._members = [member for table in self._tables for member in table.values()]
+        self._members = list(chain.from_iterable(self._tables))
         self._ids = list(map(id, self._members))
 
     def _check_parameters(self) -> None:

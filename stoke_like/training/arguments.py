@@ -10,6 +10,8 @@ from stoke_like.errors import StokeError
 
 
 def checked_losses(loss: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    if type(loss) is Tensor and loss.requires_grad and not loss.ndim:
+        return (loss,)
     losses = loss if isinstance(loss, (list, tuple)) else (loss,)
     for item in losses:
         if not isinstance(item, Tensor):

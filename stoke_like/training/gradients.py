@@ -25,9 +25,16 @@ class Finisher:
         self._group = group if group is not None and group.size() > 1 else None
         self._device = device
 
-    def finish(self, gradients: list[Tensor], factor: float) -> tuple[bool, Tensor | None]:
+    def finish(self, masters: list[Tensor], factor: float) -> tuple[bool, Tensor | None]:
         """Multiply by `factor` and clip, in place. Returns (fit to apply, norm before clipping)."""
         clip, norm = self._clip, None
+        if clip is None and factor == 1 and not self._check_finite:
+            return True, None
+        gradients = [
+            _sparse_values(master) if gradient.is_sparse else gradient
+            for master in masters
+            if (gradient := master.grad) is not None
+        ]
         by_norm = clip if isinstance(clip, ClipGradNormConfig) else None
         if by_norm is not None or self._check_finite:
             norm = self._norm(gradients, by_norm.norm_type if by_norm else 2.0)
@@ -39,7 +46,7 @@ class Finisher:
             return True, norm
         if by_norm is not None and norm is not None:
             # torch's formula, with its constant.
-            coefficient = (by_norm.max_norm / (norm + 1e-6)).clamp_(max=1.0)
+            coefficient = (norm + 1e-6).reciprocal_().mul_(by_norm.max_norm).clamp_(max=1.0)
             coefficient = coefficient if factor == 1 else coefficient * factor
             torch._foreach_mul_(gradients, coefficient.to(gradients[0].device))
         elif factor != 1:
@@ -68,11 +75,8 @@ class Finisher:
         return (total ** (1 / order)).to(norm.dtype)
 
 
-def dense_values(master: Tensor) -> Tensor:
-    """The numbers of a gradient. Those of a sparse one can be scaled through this."""
-    gradient = master.grad
-    assert gradient is not None
-    if not gradient.is_sparse:
-        return gradient
-    master.grad = gradient = gradient.coalesce()
-    return gradient._values()
+def _sparse_values(master: Tensor) -> Tensor:
+    """A sparse gradient can be measured and scaled through these."""
+    assert master.grad is not None
+    master.grad = master.grad.coalesce()
+    return master.grad._values()

@@ -97,14 +97,14 @@ class ScalePerLoss:
         self,
         losses: Sequence[Tensor],
         leaves: Sequence[Tensor],
-        run: Callable[[Tensor, bool], None],
+        run: Callable[[Tensor, float, bool], None],
     ) -> None:
-        """`run(scaled_loss, keep_graph)` is a backward that stays on this rank."""
+        """`run(loss, scale, keep_graph)` is a backward that stays on this rank."""
         for index, (loss, scale) in enumerate(zip(losses, self.scales, strict=True)):
             earlier = [leaf.grad for leaf in leaves]
             for leaf in leaves:
                 leaf.grad = None
-            run(loss * scale.value, index < len(losses) - 1)
+            run(loss, scale.value, index < len(losses) - 1)
             for leaf, before in zip(leaves, earlier, strict=True):
                 if leaf.grad is None:
                     leaf.grad = before

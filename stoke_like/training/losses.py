@@ -29,9 +29,12 @@ class LossFunctions:
                 "This Stoke has no loss function. Pass loss=... to Stoke, or compute the loss "
                 "yourself and hand it to s.backward()."
             )
+        if self.width is None:
+            value = self.given(*args, **kwargs)
+            return value, [value] if isinstance(value, Tensor) and value.numel() == 1 else []
         values = [function(*args, **kwargs) for function in self._functions]
         scalars = all(isinstance(value, Tensor) and value.numel() == 1 for value in values)
-        return values[0] if self.width is None else values, values if scalars else []
+        return values, values if scalars else []
 
 
 class LossTracker:
@@ -54,7 +57,7 @@ class LossTracker:
         """Evaluation shows in `last` alone."""
         if training and len(self._pending) >= _FOLD_EVERY:
             self._fold()
-        self._last = [loss.detach() for loss in losses]
+        self._last = list(map(Tensor.detach, losses))
         if training:
             self._pending.append(self._last)
             self._awaiting_backward += 1
@@ -133,4 +136,6 @@ class LossTracker:
 
 def _stack(losses: Sequence[Tensor]) -> Tensor:
     device = losses[0].device
-    return torch.stack([loss.reshape(()).to(device, torch.float64) for loss in losses])
+    if any(loss.ndim or loss.device != device for loss in losses):
+        losses = [loss.reshape(()).to(device) for loss in losses]
+    return torch.stack(list(losses)).double()

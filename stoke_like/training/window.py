@@ -5,7 +5,6 @@ backward runs on `loss * w / (reference * size)`, the backend averages over rank
 factor at the end puts the true total of the weights in place of `reference * size`.
 """
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stoke_like.backends.base import Backend
 from stoke_like.errors import StokeError
-from stoke_like.training.gradients import Finisher, dense_values
+from stoke_like.training.gradients import Finisher
 from stoke_like.training.loss_scale import LossScale, ScalePerLoss, loss_scale_for
 from stoke_like.training.zero_weight import gradients_zeroed
 
@@ -46,6 +45,7 @@ class StepResult:
 
 
 NOT_DUE = StepResult()
+_APPLIED = StepResult(True)
 _EMPTY = StepResult(skipped=True)
 _OVERFLOWED = StepResult(False, True, _OVERFLOW)
 
@@ -71,6 +71,7 @@ class Window:
         self._backend_has_gradients = self._stepping = False
         self._backend = backend
         self._communicator = communicator
+        self._in_fp16 = backend.precision.low == torch.float16
         self._weight = 0.0
         self._masters = [backend.shards[name].master for name in backend.watch.names]
         self._finisher = Finisher(
@@ -86,14 +87,14 @@ class Window:
             with self._communicator.call("backward()"):
                 self._reference = self._communicator.all_reduce(float(weight), "max")
         backend, watch = self._backend, self._backend.watch
-        factor = weight and weight / (self._reference * self.size)
-        if self.scale is not None:
-            losses = [loss.float() for loss in losses]
         self._backend_has_gradients = True
         watch.begin()
         try:
-            with contextlib.nullcontext() if weight else gradients_zeroed(losses):
-                self._run_backward(losses, factor)
+            if weight:
+                self._run_backward(losses, weight / (self._reference * self.size))
+            else:
+                with gradients_zeroed(losses):
+                    self._run_backward(losses, 0.0)
         finally:
             watch.end(counts=weight > 0)
             backend.forwards = 0
@@ -106,19 +107,18 @@ class Window:
 
     def _run_backward(self, losses: Sequence[Tensor], factor: float) -> None:
         backend: Any = self._backend
-        if self.per_loss is not None and len(losses) == len(self.per_loss.scales):
-            self.per_loss.backward(
-                [loss * factor for loss in losses],
-                backend.leaves,
-                lambda loss, keep: backend.backward(loss, closes_window=False, keep_graph=keep),
-            )
-            return
-        loss = sum(losses[1:], losses[0])
         if self.scale is not None:
+            losses = [loss.float() for loss in losses]
+            if self.per_loss is not None and len(losses) == len(self.per_loss.scales):
+                self.per_loss.backward(
+                    losses,
+                    backend.leaves,
+                    lambda loss, scale, keep: backend.backward(loss, factor * scale, False, keep),
+                )
+                return
             factor *= self.scale.value
-        if factor != 1 or loss.grad_fn is None:
-            loss = loss * factor
-        backend.backward(loss, closes_window=self.count + 1 >= self.size)
+        loss = losses[0] if len(losses) == 1 else sum(losses[1:], losses[0])
+        backend.backward(loss, factor, self.count + 1 >= self.size)
 
     def apply(self, news: Sequence[bool]) -> tuple[StepResult, Sequence[float]]:
         """`news` rides on the update's message, and comes back true where any rank's was."""
@@ -138,11 +138,11 @@ class Window:
             for master in self._masters:
                 master.grad = None
             self._backend.publish()
-        if total:
+        if total and self._in_fp16:
             self._adapt_scale(result.skipped, total)
         self._start_afresh()
         self.count = 0
-        if result:
+        if not result.skipped:
             self.optimizer_steps += 1
             if self.scheduler is not None:
                 self.scheduler.step()
@@ -172,20 +172,19 @@ class Window:
                 master.grad = carried if master.grad is None else carried.add_(master.grad)
         for index in unused:
             self._masters[index].grad = None
-        gradients = [dense_values(master) for master in self._masters if master.grad is not None]
-        fit, norm = self._finisher.finish(gradients, factor)
+        fit, norm = self._finisher.finish(self._masters, factor)
         if fit:
             self._stepping = True
             try:
                 self.optimizer.step()
             finally:
                 self._stepping = False
-        return StepResult(fit, not fit, norm)
+        return _APPLIED if norm is None else StepResult(fit, not fit, norm)
 
     def _adapt_scale(self, overflow: bool, total: float) -> None:
         if scale := self.per_loss or self.scale:
             scale.update(overflow)
-        if self._backend.precision.low == torch.float16 and self.count:
+        if self.count:
             typical = total / (self._communicator.world_size * self.count)
             self._reference = max(self._reference, typical)
 

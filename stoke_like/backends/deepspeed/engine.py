@@ -80,9 +80,9 @@ class DeepSpeed(Backend):
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.engine(*args, **kwargs)
 
-    def backward(self, loss: Tensor, *, closes_window: bool) -> None:
+    def backward(self, loss: Tensor, factor: float, closes_window: bool) -> None:
         self._pending = True
-        self.engine.backward(loss)
+        self.engine.backward(loss * factor, scale_wrt_gas=False)
 
     def update(self, apply: Callable[[], None]) -> None:
         self._apply, self._stepped = apply, 0

@@ -42,11 +42,11 @@ class Zero0(DeepSpeed):
         masters = internals.unsharded_masters(self.engine) if separate else self.leaves
         return [Shard(master) for master in masters]
 
-    def backward(self, loss: Tensor, *, closes_window: bool) -> None:
+    def backward(self, loss: Tensor, factor: float, closes_window: bool) -> None:
         # Without ZeRO the engine divides by its loss scale, but never multiplies by it.
         if self.precision.half_model and not self.status.zero_stage:
-            loss = loss * internals.scale_state(self.engine)["scale"]
-        super().backward(loss, closes_window=closes_window)
+            loss = loss.float() * internals.scale_state(self.engine)["scale"]
+        super().backward(loss, factor, closes_window=closes_window)
 
     def update(self, apply: Callable[[], None]) -> None:
         if not self.status.shards_gradients:
@@ -91,10 +91,10 @@ class Zero2(Zero1):
     def _send(self, index: int) -> None:
         self._reduce(self.leaves[index])
 
-    def backward(self, loss: Tensor, *, closes_window: bool) -> None:
+    def backward(self, loss: Tensor, factor: float, closes_window: bool) -> None:
         with self.communicator.call("backward()"):
             self._order.begin(overlap=self.forwards == 1)
-            super().backward(loss, closes_window=closes_window)
+            super().backward(loss, factor, closes_window=closes_window)
 
 
 class Zero3(Gathering, DeepSpeed):
@@ -163,12 +163,12 @@ class Zero3(Gathering, DeepSpeed):
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.engine(*args, **kwargs)
 
-    def _backward(self, loss: Tensor) -> None:
+    def _backward(self, loss: Tensor, factor: float) -> None:
         if self._allocate_gradients is not None:
             self._allocate_gradients(self._zero)
             self._allocate_gradients = None
         self.watch.once_only = True
-        DeepSpeed.backward(self, loss, closes_window=False)
+        DeepSpeed.backward(self, loss, factor, closes_window=False)
 
     def _after_apply(self) -> None:
         super()._after_apply()

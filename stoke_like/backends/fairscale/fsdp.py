@@ -134,8 +134,8 @@ class FSDP(Gathering):
             with self.frozen():
                 self.fsdp.cut_views()
 
-    def _backward(self, loss: Tensor) -> None:
-        loss.backward()
+    def _backward(self, loss: Tensor, factor: float) -> None:
+        self._run_backward(loss, factor)
 
     def update(self, apply: Callable[[], None]) -> None:
         self.fsdp.release()

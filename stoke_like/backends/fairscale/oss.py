@@ -64,14 +64,16 @@ class ShardedDDP(_ShardedOptimizer):
         self.watch.listener = self._order.advance
         self.undo.callback(super().clear_gradients)
 
-    def backward(self, loss: Tensor, *, closes_window: bool, keep_graph: bool = False) -> None:
+    def backward(
+        self, loss: Tensor, factor: float, closes_window: bool, keep_graph: bool = False
+    ) -> None:
         reduces = closes_window or not self.status.ddp_config.no_sync
-        super().backward(loss, closes_window=reduces, keep_graph=keep_graph)
+        super().backward(loss, factor, closes_window=reduces, keep_graph=keep_graph)
 
-    def _backward_and_reduce(self, loss: Tensor) -> None:
+    def _backward_and_reduce(self, loss: Tensor, factor: float) -> None:
         self._reducers.begin()
         self._order.begin(overlap=True)
-        loss.backward()
+        self._run_backward(loss, factor)
         self._finish()
 
     def _reduce(self) -> None:

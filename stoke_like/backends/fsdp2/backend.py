@@ -150,8 +150,8 @@ class FSDP2(Gathering):
             self.release()
         return output
 
-    def _backward(self, loss: Tensor) -> None:
-        loss.backward()
+    def _backward(self, loss: Tensor, factor: float) -> None:
+        self._run_backward(loss, factor)
         if any(leaf.grad is not None for leaf in self._gathered_leaves.values()):
             self._note("the reduction of late gradients")
             internals.reduce_leftovers(self.module)

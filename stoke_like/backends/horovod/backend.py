@@ -41,9 +41,9 @@ class Horovod(Replicated):
         self._room = self._group_bytes
         self.watch.listener = self._order.advance
 
-    def _backward_and_reduce(self, loss: Tensor) -> None:
+    def _backward_and_reduce(self, loss: Tensor, factor: float) -> None:
         self._order.begin(overlap=True)
-        loss.backward()
+        self._run_backward(loss, factor)
         self._reduce()
 
     @torch.no_grad()

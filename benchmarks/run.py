@@ -1,0 +1,119 @@
+"""`make bench`: runs the benchmarks, prints their tables in Markdown, and draws a chart."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from by_hand import DRIVERS
+
+HERE = Path(__file__).parent
+TITLES = {
+    "one-process": "One process: time per micro-step",
+    "backends": "Several ranks: time per update",
+    "memory": "Several ranks: peak memory",
+    "checkpoints": "Checkpoints under FSDP2: time",
+}
+
+
+def run(command: list[str], **env: str) -> list[dict[str, Any]]:
+    output = subprocess.check_output([sys.executable, *command], text=True, env=os.environ | env)
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+
+
+def measure(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
+    gpu = ["--gpu"] if args.gpu else []
+    ranks = min(2, torch.cuda.device_count()) if args.gpu else 2
+    launch = ["-m", "stoke_like", "launch", "-n", str(ranks), *gpu]
+    if part == "one-process":
+        return run([str(HERE / "one_process.py"), *gpu])
+    if part == "checkpoints":
+        # Beside the checkout, since the system's temporary folder may be in memory.
+        with tempfile.TemporaryDirectory(dir=HERE.parent) as folder:
+            return run([*launch, str(HERE / "checkpoints.py"), folder])
+    flags = ["--memory"] if part == "memory" else []
+    env = {"MALLOC_MMAP_THRESHOLD_": "16384"} if flags else {}
+    script = str(HERE / "backends.py")
+    return [row for name in args.backends for row in run([*launch, script, name, *flags], **env)]
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    timed = [row for row in rows if "ratios" in row]
+    names = list(dict.fromkeys(name for row in timed for name in row["ratios"]))
+    lines = [["Case", "By hand", *names, "Target"], ["---"] * (len(names) + 3)]
+    for row in timed:
+        cells = [_ratio(row["ratios"].get(name)) for name in names]
+        target, ours = row["target"], row["ratios"]["stoke_like"][1]
+        verdict = "" if target is None else f"{target:.2f}" + " **missed**" * (ours > target)
+        lines.append([row["label"], _amount(row), *cells, verdict])
+    notes = [f"- {row['label']}: {row['text']}" for row in rows if "text" in row]
+    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes])
+
+
+def _ratio(quartiles: list[float] | None) -> str:
+    if quartiles is None:
+        return ""
+    low, median, high = quartiles
+    return f"{median:.2f}" + (f" ({low:.2f}-{high:.2f})" if high > low else "")
+
+
+def _amount(row: dict[str, Any]) -> str:
+    if "bytes" in row:
+        return f"{row['bytes'] / 1e6:.0f} MB"
+    return f"{1e3 * row['seconds'] / row.get('per', 1):.3g} ms"
+
+
+def chart(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    parts = {
+        part: [row for row in results[part] if "ratios" in row]
+        for part in ("one-process", "backends")
+        if part in results
+    }
+    figure = Figure(figsize=(8, 4.5 * len(parts)), layout="constrained")
+    for axes, (part, rows) in zip(
+        figure.subplots(len(parts), squeeze=False)[:, 0], parts.items(), strict=True
+    ):
+        names = list(rows[0]["ratios"])
+        for index, name in enumerate(names):
+            shown = [
+                (y, row["ratios"][name]) for y, row in enumerate(rows) if name in row["ratios"]
+            ]
+            axes.barh(
+                [y + 0.8 * (index + 0.5) / len(names) - 0.4 for y, _ in shown],
+                [median for _, (_, median, _) in shown],
+                0.8 / len(names),
+                xerr=[[q[1] - q[0] for _, q in shown], [q[2] - q[1] for _, q in shown]],
+                label=name,
+            )
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set_yticks(range(len(rows)), [row["label"] for row in rows])
+        axes.set(title=TITLES[part], xlabel="Time over the hand-written loop's")
+        axes.invert_yaxis()
+        axes.legend(loc="lower right")
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", action="store_true", help="run on CUDA")
+    parser.add_argument("--parts", nargs="+", choices=TITLES, default=list(TITLES))
+    parser.add_argument("--backends", nargs="+", choices=DRIVERS, default=list(DRIVERS))
+    parser.add_argument("--chart", type=Path, help="write a chart of the times to this file")
+    args = parser.parse_args()
+    results = {}
+    for part in args.parts:
+        results[part] = measure(part, args)
+        print(f"### {TITLES[part]}\n\n{table(results[part])}\n", flush=True)
+    if args.chart:
+        chart(results, args.chart)
+
+
+if __name__ == "__main__":
+    main()
