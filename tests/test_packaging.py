@@ -69,10 +69,10 @@ def test_git_install_runs_an_example(source, tmp_path):
 
 
 def test_import_loads_no_backend_library(tmp_path):
-    code = "import sys, stoke_like, stoke_like.cli, stoke_like.init; print(*sys.modules)"
+    code = "import sys, stoke_like.cli; from stoke_like import *; print(*sys.modules)"
     loaded = set(run([sys.executable, "-c", code], cwd=tmp_path).stdout.split())
     assert "stoke_like.stoke" in loaded
-    assert not loaded & {"apex", "deepspeed", "fairscale", "horovod", "transformers"}
+    assert not loaded & {"apex", "deepspeed", "fairscale", "horovod", "rich", "transformers"}
 
 
 def test_lock_file_holds_only_portable_pins():

@@ -1,0 +1,1 @@
+"""Watching a run: the progress bar, and the log with its sinks."""

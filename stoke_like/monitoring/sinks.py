@@ -1,0 +1,61 @@
+"""Where logged values go."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+
+@runtime_checkable
+class LogSink(Protocol):
+    """A destination of `Stoke.log`. Only the main rank calls it, from one thread at a time."""
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        """Take the means over ranks of one call of `log`."""
+
+    def close(self) -> None:
+        """Nothing more is coming."""
+
+
+class JsonLines:
+    """Appends, so that a resumed run goes on in the same file."""
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("a", encoding="utf-8", buffering=1)
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        # JSON has no NaN or infinity, and strict readers refuse Python's spelling of them.
+        finite = {name: x if math.isfinite(x) else None for name, x in values.items()}
+        record = {"step": step, "wall_time": round(time.time(), 3), **finite}
+        self._file.write(json.dumps(record) + "\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class TensorBoard:
+    def __init__(self, folder: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder), flush_secs=10)
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Printed:
+    """For a run that names no destination, so that its values are not lost."""
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        shown = ", ".join(f"{name} {value:.5g}" for name, value in values.items())
+        print(f"Stoke -- step {step}: {shown}\n", end="", flush=True)
+
+    def close(self) -> None:
+        pass
