@@ -8,6 +8,8 @@ from contract.running import Outcomes
 from stoke_like.status import BACKENDS
 
 GPUS = torch.cuda.device_count()
+# The first test of a launch waits for all of its cases.
+pytestmark = pytest.mark.timeout(2400)
 
 
 def combinations(gpu):
@@ -29,7 +31,11 @@ def outcomes(request, tmp_path_factory):
         item.callspec.params for item in request.session.items if hasattr(item, "callspec")
     ]
     selected = [params["contract"] for params in parameters if "contract" in params]
-    return Outcomes(selected, lambda: tmp_path_factory.mktemp("contract"))
+    outcomes = Outcomes(
+        [item for item in selected if GPUS or not item[3]], tmp_path_factory.mktemp("contract")
+    )
+    yield outcomes
+    outcomes.close()
 
 
 @pytest.mark.parametrize("contract", list(combinations(gpu=False)))

@@ -15,7 +15,8 @@ def tally(communicator: Communicator, value: int) -> list[int]:
     """Every rank's number, in one small message."""
     message = torch.zeros(communicator.world_size, dtype=torch.int64, device="cpu")
     message[communicator.rank] = value
-    communicator.sum_on_host(message)
+    with communicator.call("a DataLoader's next batch"):
+        communicator.sum_on_host(message)
     return message.tolist()
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stoke_like.errors import StokeError
+from stoke_like.runtime.failures import FollowOnError
 from stoke_like.runtime.lockstep import Lockstep
 from stoke_like.runtime.nests import map_tensors, tensors_in
 
@@ -91,7 +92,9 @@ class Communicator:
         """Rank 0 runs the block, then the others do; if it fails there, they do not start."""
         if self.rank != 0:
             if not self.broadcast(None, name="main_first()"):
-                raise StokeError("Rank 0 failed inside main_first(); its traceback has the cause.")
+                raise FollowOnError(
+                    "Rank 0 failed inside main_first(); its traceback has the cause."
+                )
             yield
             return
         finished = False

@@ -1,33 +1,42 @@
 """Launching the selected cases, many to a launch, and handing out their outcomes."""
 
 import json
-import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from launching import run_ranks
 
-from stoke_like.status import BACKENDS
-
 
 class Outcomes:
-    def __init__(self, selected, new_folder):
-        """`selected` has (backend, case, ranks, gpu) for every test that will ask."""
-        self._selected = selected
-        self._new_folder = new_folder
-        self._errors = {}
+    """`selected` has (backend, case, ranks, gpu) for every test that will ask."""
 
-    def error(self, wanted):
-        while wanted not in self._errors:
-            todo = [
-                other
-                for other in self._selected
-                if other not in self._errors and _launch_of(other) == _launch_of(wanted)
-            ]
-            self._launch(todo)
-        return self._errors[wanted]
+    def __init__(self, selected, folder):
+        self._folder = folder
+        self._closing = False
+        launches = {}
+        for item in selected:
+            launches.setdefault(_launch_of(item), []).append(item)
+        # Small messages leave the cores idle most of the time, so launches overlap.
+        self._pool = ThreadPoolExecutor(1 if any(gpu for *_, gpu in selected) else 3)
+        self._errors = {key: self._pool.submit(self._run, todo) for key, todo in launches.items()}
+
+    def error(self, item):
+        return self._errors[_launch_of(item)].result()[item]
+
+    def close(self):
+        self._closing = True
+        self._pool.shutdown(cancel_futures=True)
+
+    def _run(self, todo):
+        errors = {}
+        while len(errors) < len(todo) and not self._closing:
+            errors |= self._launch(todo[len(errors) :])
+        return errors
 
     def _launch(self, todo):
-        folder, (_, _, ranks, gpu) = self._new_folder(), todo[0]
+        """The outcomes up to the first failure."""
+        folder, (_, _, ranks, gpu) = Path(tempfile.mkdtemp(dir=self._folder)), todo[0]
         (folder / "todo.json").write_text(json.dumps([item[:2] for item in todo]))
         done = run_ranks(
             Path(__file__).with_name("worker.py"),
@@ -35,24 +44,24 @@ class Outcomes:
             folder,
             flags=["--gpu"] if gpu else [],
             env={"TORCH_EXTENSIONS_DIR": str(folder / "extensions"), "OMP_NUM_THREADS": "1"},
-            timeout=540,
+            timeout=1200,
             check=False,
         )
         files = [folder / f"rank{rank}.jsonl" for rank in range(ranks)]
-        rows = [f.read_text().splitlines() if f.exists() else [] for f in files]
+        rows = [file.read_text().splitlines() if file.exists() else [] for file in files]
+        outcomes = {}
         for index, item in enumerate(todo):
             results = [json.loads(lines[index]) for lines in rows if index < len(lines)]
             errors = [error for error, _ in results if error]
             if len(results) < ranks or (item is todo[-1] and done.returncode):
                 errors.append(f"The launch ended with {done.returncode}:\n{done.stderr[-3000:]}")
-            self._errors[item] = "\n".join(errors)
+            outcomes[item] = "\n".join(errors)
             if errors:
-                return
-            if "CONTRACT_TIMES" in os.environ and results[0][1] > 1:
-                print(item, round(results[0][1], 1))
+                break
+        return outcomes
 
 
 def _launch_of(item):
+    """Each start costs seconds, and three ranks run few cases, so there a family shares one."""
     backend, _, ranks, gpu = item
-    # Three ranks run few cases, so one start serves all libraries.
-    return BACKENDS[backend].library if ranks == 2 else None, ranks, gpu
+    return backend.startswith("deepspeed") if ranks == 3 else backend, ranks, gpu
