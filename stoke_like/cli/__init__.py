@@ -18,7 +18,7 @@ from typing import Any
 from stoke_like import __version__
 
 #: Only the chosen one is imported, since some need torch, which takes seconds.
-COMMANDS = ("launch", "config", "checkpoint", "install-horovod")
+COMMANDS = ("launch", "verify", "plan", "doctor", "config", "checkpoint", "install-horovod")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,165 @@
+"""Work out each backend's memory and traffic for a model, and recommend one.
+
+Counts the model's state on one rank: weights, gradients, optimizer state and the backend's
+buckets. Activations are not counted. Nothing is trained, and no backend has to be installed.
+
+  stoke-like plan --parameters 7.5e9 --world-size 64 --memory 80GB
+  stoke-like plan my_project.models:build --world-size 8 --precision fp32
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stoke_like.cli._options import name_among, whole_number
+from stoke_like.tools import display
+from stoke_like.tools.catalog import PRECISIONS
+from stoke_like.tools.plan.choice import plan
+from stoke_like.tools.plan.job import ASSUMED_BLOCKS, OPTIMIZERS, Job, Model
+
+_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in [("", 1000), ("b", 1000), ("ib", 1024)]
+}
+_SHARDS = ("nothing", "optimizer", "+ gradients", "+ weights")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's options."""
+    model = parser.add_mutually_exclusive_group(required=True)
+    model.add_argument(
+        "factory",
+        nargs="?",
+        type=_reference,
+        metavar="MODULE:FUNCTION",
+        help="a function without arguments that returns the model; it runs on the meta device",
+    )
+    model.add_argument(
+        "--parameters",
+        type=_quantity(_COUNTS, "7.5e9 or 7.5B"),
+        metavar="COUNT",
+        help="the model's size, such as 7.5e9, 7.5B or 350M",
+    )
+    add = parser.add_argument
+    add("-n", "--world-size", type=whole_number, default=8, metavar="N", help="ranks (default: 8)")
+    add(
+        "--precision",
+        type=name_among(PRECISIONS),
+        default="bf16",
+        metavar="P",
+        help=f"{', '.join(PRECISIONS)} (default: bf16)",
+    )
+    add(
+        "--optimizer",
+        type=lambda text: name_among(OPTIMIZERS)(text.lower()),
+        default="adam",
+        metavar="NAME",
+        help=f"{', '.join(OPTIMIZERS)}; momentum is SGD with momentum (default: adam)",
+    )
+    add(
+        "--grad-accum-steps",
+        type=whole_number,
+        default=1,
+        metavar="K",
+        help="micro-batches in an update (default: 1)",
+    )
+    add(
+        "--memory",
+        type=_quantity(_BYTES, "80GB or 24GiB"),
+        metavar="SIZE",
+        help="what one device has for the model's state, such as 80GB or 24GiB",
+    )
+    add("--json", action="store_true", help="print an object keyed by backend")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print the plan, and return the exit status."""
+    model = _built(args.factory) if args.factory else Model.of_count(args.parameters)
+    job = Job(model, args.world_size, args.precision, args.optimizer, args.grad_accum_steps)
+    rows = plan(job, args.memory)
+    if args.json:
+        print(json.dumps(rows, indent=2))
+    else:
+        _show(job, rows, args.memory)
+    return 0
+
+
+def _built(reference: str) -> Model:
+    from stoke_like.tools.plan.factory import build
+
+    try:
+        return build(reference)
+    except ValueError as error:
+        raise argparse.ArgumentError(None, str(error)) from None
+
+
+def _show(job: Job, rows: dict[str, dict[str, Any]], memory: int | None) -> None:
+    model = job.model
+    frozen = f" ({model.trainable:,} trainable)" if model.frozen else ""
+    display.paragraph(
+        f"{model.total:,} parameters{frozen} on {display.counted(job.ranks, 'rank')}, in "
+        f"{job.precision}, with {job.optimizer}. All figures are for one rank."
+    )
+    print()
+    heads = ["backend", "shards", "ideal", "held", "peak", "sent/update", "fits"]
+    keys = ("ideal_bytes", "bytes", "peak_bytes", "communicated_bytes")
+    cells = [
+        [name, _SHARDS[row["stage"]], *(display.size(row[key]) for key in keys)]
+        + (["yes" if row["fits"] else "no"] if memory else [])
+        for name, row in rows.items()
+    ]
+    display.table(heads[: len(cells[0])], cells, right=range(2, 6))
+    print()
+    blocks = "" if model.tensors else f", taking the model as {ASSUMED_BLOCKS} equal blocks"
+    print("ideal: the ZeRO paper's formula. held: what this implementation keeps.")
+    display.paragraph(f"peak: an estimate that adds gathered weights and messages{blocks}.")
+    display.paragraph("Activations are not counted, nor is the device's own overhead.")
+    print()
+    display.paragraph(_advice(job, rows, memory))
+
+
+def _advice(job: Job, rows: dict[str, dict[str, Any]], memory: int | None) -> str:
+    if memory is None:
+        return "For a recommendation, pass the device's size, as in --memory 80GB."
+    for name, row in rows.items():
+        if row["recommended"]:
+            return (
+                f"Recommended: {name}, the least sharded that fits in {display.size(memory)}. It "
+                f"leaves {display.size(memory - row['peak_bytes'])} for activations."
+            )
+    usable = [name for name, row in rows.items() if row["ranks"] == job.ranks]
+    least = min(usable, key=lambda name: rows[name]["peak_bytes"])
+    return (
+        f"No backend fits in {display.size(memory)}. The smallest is {least}, at "
+        f"{display.size(rows[least]['peak_bytes'])}. Use more ranks, or offload to the CPU."
+    )
+
+
+def _reference(text: str) -> str:
+    if not re.fullmatch(r".+:[\w.]+", text):
+        raise argparse.ArgumentTypeError(
+            f"expected package.module:function or file.py:function, got {text!r}. "
+            f"A count goes after --parameters"
+        )
+    return text
+
+
+def _quantity(units: Mapping[str, int], example: str) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        digits = text.lower().rstrip("kmgtib")
+        try:
+            value = float(digits) * units[text.lower()[len(digits) :]]
+        except (ValueError, KeyError):
+            value = math.nan
+        if not 1 <= value < 1e21:
+            raise argparse.ArgumentTypeError(f"expected a size such as {example}, got {text!r}")
+        return round(value)
+
+    return parse

@@ -1,0 +1,79 @@
+"""Output that is styled on a terminal, and one plain line a row in a pipe."""
+
+import contextlib
+import sys
+import textwrap
+from collections.abc import Container, Iterator, Sequence
+from typing import Literal
+
+_STYLES = {
+    **dict.fromkeys(["agrees", "ok", "works", "yes"], "green"),
+    **dict.fromkeys(["expected", "missing", "refused"], "yellow"),
+    **dict.fromkeys(["broken", "crashed", "differs", "no"], "red"),
+    **dict.fromkeys(["-", "reference"], "dim"),
+}
+_WIDTH = 100
+
+
+def table(heads: Sequence[str], rows: Sequence[Sequence[str]], right: Container[int] = ()) -> None:
+    """`right` has the numbers of the columns that hold figures."""
+    if sys.stdout.isatty():
+        _styled_table(heads, rows, right)
+        return
+    widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
+    for row in (heads, *rows):
+        cells = [
+            cell.rjust(width) if index in right else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        print("  ".join(cells).rstrip())
+
+
+def _styled_table(
+    heads: Sequence[str], rows: Sequence[Sequence[str]], right: Container[int]
+) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    styled = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, head in enumerate(heads):
+        justify: Literal["left", "right"] = "right" if index in right else "left"
+        styled.add_column(head, justify=justify, overflow="fold", no_wrap=not index)
+    for row in rows:
+        styled.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
+    Console().print(styled)
+
+
+def paragraph(text: str) -> None:
+    """In a pipe it stays one line, to be searched."""
+    if sys.stdout.isatty():
+        text = textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
+    print(text)
+
+
+@contextlib.contextmanager
+def working(text: str) -> Iterator[None]:
+    """A sign of life on the standard error, which leaves the standard output to the results."""
+    if not sys.stderr.isatty():
+        print(f"{text}...", file=sys.stderr, flush=True)
+        yield
+        return
+    from rich.console import Console
+
+    with Console(stderr=True).status(text, refresh_per_second=4):
+        yield
+
+
+def size(count: float) -> str:
+    """In powers of 1000."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.95 or unit == "TB":
+            break
+        count /= 1000
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,139 @@
+"""Versions, devices, and what stands in each backend's way. It starts no rank."""
+
+import contextlib
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+from stoke_like import __version__
+from stoke_like.tools.catalog import PRECISIONS, combines
+
+_PACKAGES = ("torch", "numpy", "deepspeed", "fairscale", "horovod", "tensorboard")
+#: What to import of each library, and the versions whose private parts the backends know.
+_LIBRARIES = {
+    "deepspeed": ("deepspeed", (0, 20, 3), (0, 21)),
+    "fairscale": ("fairscale.nn.data_parallel", (0, 4, 13), (0, 4, 14)),
+    "horovod": ("horovod.torch", (0, 28), (0, 29)),
+}
+_IMPORT_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`status` is ok (nothing in the way), works (proved), missing or broken."""
+
+    status: str
+    problem: str = ""
+    fix: str = ""
+
+
+#: By backend and then precision, for the pairs that can be combined.
+Findings = dict[str, dict[str, Finding]]
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"stoke_like": __version__, "python": platform.python_version()}
+    for name in _PACKAGES:
+        found[name] = None
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def devices() -> dict[str, Any]:
+    import torch
+    import torch.distributed as dist
+
+    from stoke_like.cli.launch import usable_cores
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
+    kinds = ("gloo", "nccl", "mpi") if dist.is_available() else ()
+    return {
+        "platform": f"{platform.system()} {platform.machine()}",
+        "cores": usable_cores(),
+        "cuda": torch.version.cuda,
+        "gpus": [{"name": gpu.name, "bytes": gpu.total_memory} for gpu in gpus],
+        "process_groups": [kind for kind in kinds if getattr(dist, f"is_{kind}_available")()],
+    }
+
+
+def survey(backends: list[str], machine: dict[str, Any], gpu: bool) -> Findings:
+    from stoke_like.status import BACKENDS
+
+    infos = [BACKENDS[backend] for backend in backends]
+    hints = {info.library: info.install_hint or "" for info in infos if info.library}
+    with ThreadPoolExecutor() as pool:
+        probes = {name: pool.submit(_library, name, hint, gpu) for name, hint in hints.items()}
+    findings: Findings = {}
+    for backend, info in zip(backends, infos, strict=True):
+        found = probes[info.library].result() if info.library else None
+        found = found or (_process_group(machine, gpu) if info.distributed else None)
+        findings[backend] = {
+            precision: found or _precision(precision, gpu) or Finding("ok")
+            for precision in PRECISIONS
+            if combines(backend, precision)
+        }
+    return findings
+
+
+def _library(name: str, install: str, gpu: bool) -> Finding | None:
+    from stoke_like.status.machine import is_installed
+
+    if not is_installed(name):
+        return Finding("missing", f"{name} is not installed.", install)
+    module, oldest, beyond = _LIBRARIES[name]
+    version = versions()[name]
+    numbers = tuple(int(n) for n in (version or "").split("+")[0].split(".") if n.isdecimal())
+    if numbers and not oldest <= numbers < beyond:
+        known = f"{'.'.join(map(str, oldest))} or later, before {'.'.join(map(str, beyond))}"
+        return Finding("broken", f"{name} is {version}, and the backend needs {known}.", install)
+    if error := _import_error(module, gpu):
+        again = (
+            f"{install} --force" if name == "horovod" else f"pip uninstall -y {name} && {install}"
+        )
+        return Finding("broken", f"{name} does not import: {error}", again)
+    return None
+
+
+def _import_error(module: str, gpu: bool) -> str:
+    """In a new process, because an extension that was built for another torch may crash it."""
+    code = f"import {module} as library"
+    if module == "horovod.torch":
+        # It imports even when its extension does not load.
+        code += "; assert library.gloo_built() or library.mpi_built(), 'it has no Gloo or MPI'"
+    try:
+        result = subprocess.run(
+            [sys.executable, "-P", "-c", code],
+            env={"DS_ACCELERATOR": "cuda" if gpu else "cpu", **os.environ},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_IMPORT_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return f"no answer after {_IMPORT_SECONDS} s"
+    lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+    return lines[-1] if result.returncode else ""
+
+
+def _process_group(machine: dict[str, Any], gpu: bool) -> Finding | None:
+    for kind in ("gloo", "nccl") if gpu else ("gloo",):
+        if kind not in machine["process_groups"]:
+            fix = "Install one of torch's official builds for Linux."
+            return Finding("broken", f"This build of torch has no {kind} process group.", fix)
+    return None
+
+
+def _precision(name: str, gpu: bool) -> Finding | None:
+    import torch
+
+    if gpu and name == "bf16" and not torch.cuda.is_bf16_supported():
+        return Finding("missing", "This GPU cannot compute in bf16.", "Use --precision fp16.")
+    return None

@@ -1,0 +1,1 @@
+"""What a model's state costs a rank. Only `factory` needs torch."""

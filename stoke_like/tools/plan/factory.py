@@ -1,0 +1,63 @@
+"""The sizes of a user's model, which is built without memory for its weights."""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoke_like.backends.fsdp2.units import choose_units
+from stoke_like.configs import FSDP2Config
+from stoke_like.tools.plan.job import Model
+
+
+def build(reference: str) -> Model:
+    """`reference` is `package.module:function` or `file.py:function`. Raises ValueError."""
+    where, _, name = reference.rpartition(":")
+    # What the user's code prints must not end up in the JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        try:
+            function = functools.reduce(getattr, name.split("."), _import(where))
+        except Exception as error:
+            raise ValueError(f"cannot import {reference}: {error!r}") from error
+        try:
+            with torch.device("meta"):
+                module = function()
+        except Exception as error:
+            raise ValueError(
+                f"{reference} failed, called without arguments on the meta device: {error!r}. "
+                f"Build the model from its config and not from its weights, or pass --parameters."
+            ) from error
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"{reference} returned {type(module).__name__}, not a torch.nn.Module.")
+    return sizes_of(module)
+
+
+def _import(where: str) -> Any:
+    is_file = where.endswith(".py")
+    sys.path.insert(0, str(Path(where).resolve().parent) if is_file else os.getcwd())
+    return importlib.import_module(Path(where).stem if is_file else where)
+
+
+def sizes_of(module: nn.Module) -> Model:
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise ValueError("the model has lazy parameters. Run one forward in the function.")
+    tensors = tuple(p.numel() for p in module.parameters() if p.requires_grad)
+    if not sum(tensors):
+        raise ValueError("the model has no trainable parameter.")
+    frozen = [p for p in module.parameters() if not p.requires_grad]
+    units = choose_units(module, FSDP2Config()).values()
+    blocks = [sum(p.numel() for p in unit.parameters()) for unit in units]
+    return Model(
+        trainable=sum(tensors),
+        block=max(blocks, default=0),
+        root=sum(p.numel() for p in module.parameters()) - sum(blocks),
+        frozen=sum(p.numel() for p in frozen),
+        frozen_bytes=sum(p.numel() * p.element_size() for p in frozen),
+        tensors=tensors,
+    )

@@ -1,0 +1,155 @@
+"""Watching one Stoke. Nothing here communicates, so the run's own messages stay as they are."""
+
+import contextlib
+import random
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from stoke_like.stoke import Stoke
+from stoke_like.tools.verify.records import History, Snapshot
+from stoke_like.tools.verify.sketches import moments, sketch
+
+# A gradient this far below the typical one is rounding, in 32 bits and in 16.
+_NOISE, _LOW_NOISE = 1e-5, 1e-2
+
+
+class Clock:
+    """The script's time, without that which watching it takes."""
+
+    def __init__(self) -> None:
+        self._lost = 0.0
+
+    def now(self) -> float:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter() - self._lost
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        before = self.now()
+        try:
+            yield
+        finally:
+            self._lost += self.now() - before
+
+
+def random_mark() -> int:
+    """Changes when Python, NumPy or torch draws a number."""
+    states = [torch.get_rng_state()]
+    states += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    numpy: Any = np.random.get_state(legacy=False)["state"]
+    parts = [part.tobytes() if hasattr(part, "tobytes") else part for part in numpy.values()]
+    return hash((random.getstate(), *parts, *(state.numpy().tobytes() for state in states)))
+
+
+class Observer:
+    def __init__(self, stoke: Stoke, clock: Clock, steps: int) -> None:
+        self._run = run = stoke._run
+        self._clock = clock
+        self._steps = steps
+        self._data = moments(())
+        self._noisy: dict[str, dict[tuple[int, int], int]] = {}
+        self._rates: list[float] = []
+        self._skipped = 0
+        self.updates = 0
+        self.history = History(
+            model=type(run.backend.module).__name__,
+            precision=stoke.precision,
+            sizes={name: shape.numel() for name, shape in run.layout.shapes.items()},
+            traits=_traits(stoke),
+        )
+        run.undo.enter_context(run.optimizer.register_step_pre_hook(self._before_step))
+        self._snapshot(0.0)
+        self._since = clock.now()
+
+    @property
+    def is_open(self) -> bool:
+        return self._run.why_closed is None
+
+    @property
+    def is_recording(self) -> bool:
+        return self.updates < self._steps
+
+    def note_data(self, data: Tensor, *, drew_numbers: bool) -> None:
+        self._data += data
+        if drew_numbers and self.is_recording:
+            has_dropout = any(map(_drops, self._run.backend.module.modules()))
+            self.history.traits.add("dropout" if has_dropout else "random")
+
+    def note_update(self, *, applied: bool) -> None:
+        if applied and self.is_recording:
+            seconds = self._clock.now() - self._since
+            with self._clock.stopped():
+                self._snapshot(seconds)
+        self.updates += applied
+        self._skipped += not applied
+        self._data, self._noisy, self._since = moments(()), {}, self._clock.now()
+
+    def _before_step(self, optimizer: Any, *_: object) -> None:
+        if not self.is_recording:
+            return
+        with self._clock.stopped():
+            self._rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+            # SGD leaves rounding as small as it is.
+            if not isinstance(optimizer, torch.optim.SGD):
+                self._count_noise()
+
+    def _count_noise(self) -> None:
+        shards = self._run.backend.shards
+        gradients = {
+            name: gradient.coalesce().values() if gradient.is_sparse else gradient
+            for name, shard in shards.items()
+            if (gradient := shard.master.grad) is not None
+        }
+        squares = sum(float(torch.linalg.vector_norm(g)) ** 2 for g in gradients.values())
+        typical = (squares / max(1, sum(g.numel() for g in gradients.values()))) ** 0.5
+        floor = typical * (_NOISE if self._run.precision.low is None else _LOW_NOISE)
+        for name, gradient in gradients.items():
+            count = int(((gradient.abs() < floor) & (gradient != 0)).sum())
+            self._noisy[name] = {(shards[name].start, shards[name].size): count}
+
+    def _snapshot(self, seconds: float) -> None:
+        sizes = self.history.sizes
+        weights = {
+            name: {(shard.start, shard.size): sketch(shard.master, shard.start, sizes[name])}
+            for name, shard in self._run.backend.shards.items()
+            if shard.size
+        }
+        self.history.snapshots.append(
+            Snapshot(
+                weights=weights,
+                noisy=self._noisy,
+                data=self._data,
+                rates=self._rates,
+                skipped=self._skipped,
+                seconds=seconds,
+            )
+        )
+
+
+def _drops(layer: nn.Module) -> bool:
+    rate = layer.p if isinstance(layer, _DropoutNd) else getattr(layer, "dropout", 0)
+    return layer.training and isinstance(rate, float) and rate > 0
+
+
+def _traits(stoke: Stoke) -> set[str]:
+    layers = list(stoke._run.backend.module.modules())
+    has_norm = any(isinstance(layer, _BatchNorm) for layer in layers)
+    horovod, oss, sddp = stoke.horovod_config, stoke.oss_config, stoke.sddp_config
+    found = {
+        "batch norm": has_norm,
+        "shared batch norm": (has_norm and stoke.status.sync_batch_norm)
+        or any(isinstance(layer, nn.SyncBatchNorm) for layer in layers),
+        "compression": (horovod and horovod.compression)
+        or (oss and oss.broadcast_fp16)
+        or (sddp and sddp.reduce_fp16),
+        "no average": horovod and horovod.op != "Average",
+    }
+    return {name for name, present in found.items() if present}

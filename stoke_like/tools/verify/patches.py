@@ -1,0 +1,184 @@
+"""What changes in the script's process. The classes are patched in place, so that it does not
+matter how the script imports or subclasses them, and ordinary runs pay nothing.
+"""
+
+import copy
+import functools
+import hashlib
+import inspect
+import os
+import random
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoke_like import stoke as facade
+from stoke_like.configs import DeepspeedConfig
+from stoke_like.data import Batch, current_batch, loader
+from stoke_like.status import StokeStatus
+from stoke_like.stoke import Stoke
+from stoke_like.tools.verify.observer import Clock, Observer, random_mark
+from stoke_like.tools.verify.records import Record, Task
+from stoke_like.tools.verify.sketches import moments
+from stoke_like.utils import seed_everything
+
+# How far one Stoke may run ahead, as a multiple of the steps, for another that lags or idles.
+_PATIENCE = 10
+_BATCHES_KEPT = 256
+
+
+def _around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """`replacement` takes the original, and then the call's arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
+def pin_randomness() -> None:
+    """Seed what the script leaves unseeded, alike on all ranks. Its own seeds come later."""
+    seed_everything(0)
+    entropy = random.Random(0)
+
+    def seeded(original: Any, seed: Any = None, *args: Any, **kwargs: Any) -> Any:
+        chosen = kwargs.pop("a", seed)  # Python's name for it
+        return original(entropy.getrandbits(32) if chosen is None else chosen, *args, **kwargs)
+
+    for owner, name in [(np.random, "default_rng"), (np.random, "seed"), (random, "seed")]:
+        _around(owner, name, seeded)
+    _around(torch, "seed", lambda _: torch.manual_seed(entropy.getrandbits(32)).initial_seed())
+
+
+def force_settings(task: Task) -> None:
+    """Drop the script's choice of backend and device, which the launcher's variables replace."""
+
+    def status(original: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        given |= {"backend": None, "distributed": None, "gpu": False}
+        given |= {name: False for name in given if name.startswith("fairscale_")}
+        if task.precision:
+            given |= {"precision": None, "fp16": None}
+        if isinstance(given["configs"], (list, tuple)):
+            given["configs"] = [_without_stage(config) for config in given["configs"]]
+        asked = original(**given)
+        if task.processes == task.ranks:
+            return asked
+        if task.play == "widen":
+            return original(**given | {"batch_size_per_device": asked.batch_size * task.ranks})
+        if asked._request.global_batch_size is None:
+            return original(**given | {"grad_accum": asked.grad_accum * task.ranks})
+        return asked
+
+    facade.StokeStatus = functools.partial(status, StokeStatus)  # type: ignore[attr-defined, assignment]
+
+
+def _without_stage(config: object) -> object:
+    if isinstance(config, DeepspeedConfig):
+        config = copy.deepcopy(config)
+        config.zero_optimization.stage = 0
+    return config
+
+
+def withhold_files(record: Record, scratch: Path) -> None:
+    """Keep the run from the user's checkpoints and logs."""
+
+    def instead(name: str, result: Callable[..., Any]) -> None:
+        def withheld(_: Any, stoke: Stoke, *args: Any, **kwargs: Any) -> Any:
+            record.withheld.add(f"s.{name}()")
+            return result(*args, **kwargs)
+
+        _around(Stoke, name, withheld)
+
+    instead("save", lambda path, *_, **__: (path, "not-saved"))
+    # A script reads its epoch or its step from the extras, and both are 0.
+    instead("load", lambda *_, **__: defaultdict(int))
+    for name in ("resume", "save_on_sigterm", "log_to"):
+        instead(name, lambda *_, **__: None)
+
+    def stand_in(f: Any) -> Path:
+        return scratch / hashlib.sha256(os.fsencode(os.path.abspath(f))).hexdigest()
+
+    def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        # Before there is a Stoke, it is a cache of data and no checkpoint.
+        if record.histories and isinstance(f, (str, os.PathLike)):
+            record.withheld.add("torch.save()")
+            f = stand_in(f)
+        return original(obj, f, *args, **kwargs)
+
+    def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        moved = isinstance(f, (str, os.PathLike)) and stand_in(f).exists()
+        return original(stand_in(f) if moved else f, *args, **kwargs)
+
+    _around(torch, "save", save)
+    _around(torch, "load", load)
+
+
+class Watch:
+    """Gives each Stoke an observer, and calls `finish` when all have made their updates."""
+
+    def __init__(self, record: Record, steps: int, finish: Callable[[], None]) -> None:
+        self._record = record
+        self._steps = steps
+        self._finish = finish
+        self._clock = Clock()
+        self._observers: dict[object, Observer] = {}
+        self._batches: dict[Batch | None, Tensor] = {}
+        self._inputs: dict[object, Tensor] = {}
+        #: The random state when the micro-batch began.
+        self._mark: int | None = None
+
+    def install(self) -> None:
+        _around(Stoke, "__init__", self._construct)
+        _around(Stoke, "model", self._forward)
+        _around(Stoke, "backward", self._backward)
+        _around(Stoke, "_update", self._update)
+        _around(loader, "hand_out", self._hand_out)
+
+    def _construct(self, original: Any, stoke: Stoke, *args: Any, **kwargs: Any) -> None:
+        original(stoke, *args, **kwargs)
+        with self._clock.stopped():
+            observer = self._observers[stoke._run] = Observer(stoke, self._clock, self._steps)
+        self._record.histories.append(observer.history)
+
+    def _hand_out(self, original: Any, data: Any, samples: int, progress: Any) -> None:
+        original(data, samples, progress)
+        with self._clock.stopped():
+            self._batches[current_batch()] = moments(data if samples else ())
+            if len(self._batches) > _BATCHES_KEPT:
+                del self._batches[next(iter(self._batches))]
+            self._mark = random_mark()
+
+    def _forward(self, original: Any, stoke: Stoke, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and current_batch() is None:
+            with self._clock.stopped():
+                earlier = self._inputs.get(stoke._run, 0)
+                self._inputs[stoke._run] = moments((args, kwargs)) + earlier
+                self._mark = self._mark or random_mark()
+        return original(stoke, *args, **kwargs)
+
+    def _backward(self, original: Any, stoke: Stoke, *args: Any, **kwargs: Any) -> None:
+        with self._clock.stopped():
+            # The loader's batch where there is one: what the script makes of it is under test.
+            inputs = self._inputs.pop(stoke._run, moments(()))
+            data = self._batches.get(stoke._batch_in_training or current_batch(), inputs)
+            drew = self._mark not in (None, random_mark())
+            self._observers[stoke._run].note_data(data, drew_numbers=drew)
+            if current_batch() is None:
+                self._mark = None
+        original(stoke, *args, **kwargs)
+
+    def _update(self, original: Any, stoke: Stoke) -> Any:
+        result = original(stoke)
+        self._observers[stoke._run].note_update(applied=bool(result))
+        counts = [observer.updates for observer in self._observers.values() if observer.is_open]
+        if min(counts) >= self._steps or max(counts) >= _PATIENCE * self._steps:
+            self._finish()
+        return result

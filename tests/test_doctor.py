@@ -1,0 +1,72 @@
+"""`stoke-like doctor`, on this machine and with parts of it taken away."""
+
+import json
+import sys
+
+import torch
+
+from stoke_like.cli import main
+from stoke_like.status import machine
+from stoke_like.tools.doctor import rank, survey, trials
+from stoke_like.training.gradients import Finisher
+
+
+def test_run_proves_every_precision_on_two_ranks(capsys):
+    assert main(["doctor", "--run", "--cpu", "--json", "--backends", "ddp,fsdp2"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
+    assert (report["ok"], report["ranks"]) == (True, 2)
+    assert list(report["backends"]["fsdp2"]) == ["fp32", "bf16", "fp16"]
+    statuses = [f["status"] for found in report["backends"].values() for f in found.values()]
+    assert statuses == ["works"] * 8
+
+
+def test_a_trial_notices_a_wrong_update(monkeypatch):
+    finish = Finisher.finish
+    monkeypatch.setattr(Finisher, "finish", lambda self, g, factor: finish(self, g, factor * 2))
+    assert "differs from plain torch's by 100" in rank.problem_of(precision="fp32", verbose=False)
+
+
+def test_missing_libraries_come_with_their_fixes_and_are_no_failure(monkeypatch, capsys):
+    monkeypatch.setattr(machine, "is_installed", lambda library: False)
+    assert main(["doctor", "--cpu"]) == 0
+    output = capsys.readouterr().out
+    assert "horovod: horovod is not installed.\n  Fix: stoke-like install-horovod" in output
+    assert output.count('Fix: pip install "stoke_like[deepspeed]"') == 1
+    assert ["ddp", *["ok"] * 5, "-"] in [line.split() for line in output.splitlines()]
+
+
+def test_a_library_that_crashes_on_import_is_broken(monkeypatch, tmp_path, capsys):
+    (tmp_path / "deepspeed.py").write_text("import os; os._exit(139)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert main(["doctor", "--backends", "deepspeed-zero1"]) == 0
+    assert "deepspeed does not import: exit status 139" in capsys.readouterr().out
+
+
+def test_an_unknown_version_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(survey.metadata, "version", lambda name: "0.9.1")
+    assert main(["doctor", "--backends", "deepspeed-zero1"]) == 0
+    assert "deepspeed is 0.9.1, and the backend needs 0.20.3" in capsys.readouterr().out
+
+
+def test_a_broken_core_fails(monkeypatch, capsys):
+    monkeypatch.setattr(torch.distributed, "is_gloo_available", lambda: False)
+    assert main(["doctor", "--backends", "ddp"]) == 1
+    assert "no gloo process group" in capsys.readouterr().out
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert main(["doctor"]) == 1
+    assert "torch does not import" in capsys.readouterr().out
+
+
+def test_the_cases_after_a_crash_are_still_tried(monkeypatch):
+    def run_ranks(module, count, folder, environment):
+        precisions = [p for _, p in json.loads((folder / "task").read_text())["cases"]]
+        done = precisions.index("bf16") if "bf16" in precisions else len(precisions)
+        (folder / "results").write_text('""\n' * done)
+        return "rank 1 was ended by SIGSEGV" if "bf16" in precisions else ""
+
+    monkeypatch.setattr(trials, "run_ranks", run_ranks)
+    found = dict.fromkeys(["fp32", "bf16", "fp16"], survey.Finding("ok"))
+    trials.prove({"ddp": found}, 2, gpu=False)
+    assert [finding.status for finding in found.values()] == ["works", "broken", "works"]
+    assert "SIGSEGV" in found["bf16"].problem
