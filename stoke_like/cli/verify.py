@@ -143,7 +143,8 @@ def _announced_run(task: Task) -> Record:
 def _show(findings: Findings, failed: list[str]) -> None:
     heads = ["backend", "ranks", "result", "difference", "time per update", "peak memory"]
     display.table(heads, [_cells(row) for row in findings.rows], right={1, 3, 4, 5})
-    print()
+    if findings.notes:
+        print()
     for note in findings.notes:
         display.paragraph(note)
     groups: dict[tuple[str, str], list[Row]] = {}

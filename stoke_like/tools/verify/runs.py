@@ -37,7 +37,11 @@ def run_task(task: Task) -> Record:
 def _failed(task: Task, records: dict[int, Record], outputs: list[str], failure: str) -> Record:
     if late := next(filter(timed_out, outputs), None):
         error = f"Not finished after {task.timeout:g} s. Raise --timeout if it is only slow."
-        return Record(error=error, output=late)
+        # The main thread's stack is the last, and starts with the innermost call.
+        _, *frames = late.rpartition("(most recent call first):")[2].splitlines()
+        ours = ("<frozen runpy>", str(Path(__file__).parent))
+        stack = [line for line in reversed(frames) if not any(part in line for part in ours)]
+        return Record(error=error, output="\n".join(["Most recent call last:", *stack]))
     causes = [rank for rank, record in records.items() if record.error and not record.follows]
     silent = [rank for rank in range(task.processes) if rank not in records]
     if causes:
