@@ -106,6 +106,11 @@ def flat_partition(zero: Any, parameters: list[Tensor], rank: int) -> tuple[Tens
     ]
 
 
+def model_partitions(zero: Any) -> list[Tensor]:
+    """Stages 1 and 2: each rank's run of the flat model that the forward reads."""
+    return list(zero.parallel_partitioned_bit16_groups[0])
+
+
 def take_over_reduction(
     zero: Any, on_gradient: Callable[[], None], before_end: Callable[[], None]
 ) -> Callable[[Tensor], None]:
