@@ -107,12 +107,13 @@ class Export:
         forms: dict[str, Form] = {key: (w.dtype, w.shape) for key, w in weights.items()}
         header, order = lay_out(forms, **({"trainable_only": "true"} if self.partial else {}))
         yield header
+        buffer = torch.empty(_PIECE_BYTES, dtype=torch.uint8, device="cpu")
         for weight in map(weights.__getitem__, order):
             if isinstance(weight.origin, Tensor):
                 yield memory_of(weight.origin.reshape(-1))
                 continue
             count, step = math.prod(weight.shape), _PIECE_BYTES // weight.dtype.itemsize
             for start in range(0, count, step):
-                piece = torch.empty(min(step, count - start), dtype=weight.dtype, device="cpu")
+                piece = buffer.view(weight.dtype)[: count - start]
                 self._source.fill([(weight.origin, start, piece)])
                 yield memory_of(piece)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from stoke_like.errors import CheckpointError
 T = TypeVar("T")
 U = TypeVar("U")
 Data = bytes | memoryview
-#: A whole file, at once or in pieces.
+#: A whole file, at once or in pieces. A piece is valid until the next is asked for.
 Content = bytes | Iterable[Data]
 
 # Small enough to stay in the processor's cache between the read and the checksum.
@@ -176,8 +177,9 @@ class RemoteFolder(Folder):
             buffer[:] = memoryview(data)[offset - start : offset - start + len(buffer)]
 
     def write(self, name: str, data: Content) -> None:
-        whole = data if isinstance(data, bytes) else b"".join(data)
-        retried(self.filesystem.pipe_file, f"{self.path}/{name}", whole)
+        whole = io.BytesIO()
+        whole.writelines([data] if isinstance(data, bytes) else data)
+        retried(self.filesystem.pipe_file, f"{self.path}/{name}", whole.getvalue())
 
     def replace(self, name: str, data: Content, scratch: str) -> None:
         if self.filesystem.async_impl:
