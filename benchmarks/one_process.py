@@ -165,12 +165,17 @@ def rows() -> Iterator[Row]:
     growth = (sizes[-1] - sizes[0]) / 2**20
     yield {"label": "Memory growth from step 10,000 to 100,000", "text": f"{growth:.1f} MB"}
 
-    program = "import time, torch; t = time.perf_counter(); from stoke_like import *;"
+    for statement in ("import stoke_like", "from stoke_like import Stoke"):
+        yield {"label": f"`{statement}` after torch", "text": f"{import_time(statement):.3f} s"}
+
+
+def import_time(statement: str) -> float:
+    program = f"import time, torch; t = time.perf_counter(); {statement};"
     program += "print(time.perf_counter() - t)"
     seconds = sorted(
         float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(5)
     )
-    yield {"label": "Importing all of stoke_like after torch", "text": f"{seconds[2]:.3f} s"}
+    return seconds[2]
 
 
 if __name__ == "__main__":

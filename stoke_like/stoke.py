@@ -25,7 +25,7 @@ from stoke_like.errors import StokeError
 from stoke_like.facade.monitoring import Monitoring
 from stoke_like.facade.reports import Loss
 from stoke_like.facade.run import Run, is_trained
-from stoke_like.model.frozen import FrozenModel
+from stoke_like.model.frozen import FrozenModel, take_main_ranks_weights
 from stoke_like.status import StokeStatus
 from stoke_like.training.arguments import checked_losses, checked_weight
 from stoke_like.training.loss_scale import LossScale
@@ -108,7 +108,7 @@ class Stoke(Monitoring):
         self._run = Run(model, optimizer, scheduler, self._status, width or 1)
         self._losses = LossTracker(self._status.ema_weight, width)
         self._batch_in_training: Batch | None = None
-        self._model_is_checked = False
+        self._model_is_checked = self._batch_is_listed = False
         self._announce(self._status)
 
     # The loop.
@@ -120,7 +120,11 @@ class Stoke(Monitoring):
         run.batch = known or current_batch()
         if torch.is_grad_enabled():
             self._check_model()
-            self._batch_in_training = known or self._batch_in_training or run.batch
+            # A batch from a pass that has ended, as in list(loader), is known only by its tensors,
+            # and stands for later forwards on tensors derived from them.
+            if run.batch is not None or not self._batch_is_listed:
+                self._batch_in_training = run.batch
+                self._batch_is_listed = known is not None and current_batch() is None
             run.backend.forwards += 1
         return run.backend.forward(args, kwargs)
 
@@ -162,6 +166,7 @@ class Stoke(Monitoring):
     def step(self) -> StepResult:
         """Apply the update if the window is full."""
         window = self._open().window
+        window.awaits_step = False
         return self._update() if window.count >= window.size else NOT_DUE
 
     def flush(self) -> StepResult:
@@ -245,7 +250,11 @@ class Stoke(Monitoring):
                 "This module shares layers with a model that is being trained, so it cannot be "
                 "frozen. Take copy.deepcopy(model) before Stoke(...), and add that."
             )
-        return FrozenModel(module, self._open().precision, self.device, device)
+        run = self._open()
+        frozen = FrozenModel(module, run.precision, self.device, device)
+        with run.communicator.call("add_frozen()"):
+            take_main_ranks_weights(module, run.communicator)
+        return frozen
 
     def frozen(self) -> AbstractContextManager[None]:
         """Within this, gradients flow through the model but not into it."""

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from contract.models import INPUTS, OUTPUTS, Net, Normed
+from launching import run
 from torch import nn
 
 import stoke_like as sl
@@ -252,3 +253,19 @@ def test_one_process_imports_no_backend_library():
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
     assert done.stdout.splitlines()[-1] == "loaded:"
+
+
+def test_distributed_backends_run_in_a_plain_process():
+    program = """
+import torch, stoke_like as sl
+for backend in ("deepspeed-zero3", "fsdp2", "fairscale-fsdp", "horovod"):
+    torch.manual_seed(0)
+    model, optimizer = torch.nn.Linear(3, 2), {"optimizer": torch.optim.SGD}
+    with sl.Stoke(model, optimizer, None, 1, verbose=False, backend=backend) as s:
+        s.backward(s.model(torch.ones(3)).sum())
+        print("sum:", bool(s.step()), s.full_state_dict()["weight"].sum().item())
+"""
+    sums = [
+        line for line in run([sys.executable, "-c", program]).stdout.splitlines() if "sum:" in line
+    ]
+    assert len(sums) == 4 and len(set(sums)) == 1 and "True" in sums[0]

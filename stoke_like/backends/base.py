@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_like.backends.autograd import Backward
+from stoke_like.backends.seal import Seal
 from stoke_like.backends.shard import Shard
 from stoke_like.backends.watch import GradientWatch
 from stoke_like.errors import StokeError
@@ -48,6 +49,8 @@ class Backend(abc.ABC):
     sparse_gradients: ClassVar[bool] = False
     #: Whether parameters may keep a layout such as channels-last.
     keeps_strides: ClassVar[bool] = False
+    #: Whether a backward that raised can be cleared away.
+    recovers: ClassVar[bool] = False
     open_store = staticmethod(rendezvous.open_store)
 
     def __init__(self, setup: Setup) -> None:
@@ -65,12 +68,16 @@ class Backend(abc.ABC):
         self.shard_group: dist.ProcessGroup | None = None
         #: Parameters that are overwritten from their masters.
         self.mirrors: dict[str, Tensor] = {}
+        #: Parameters that must keep their memory, since the backend holds views of it.
+        self.anchored: dict[str, Any] = {}
         #: What `model_access` gives.
         self.exposed: nn.Module = setup.module
         self.shares_buffers = True
         #: Forwards with gradients since the last backward.
         self.forwards = 0
         self._run_backward = Backward()
+        self._compiled: set[nn.Module] = set()
+        self.seal: Seal | None = None
 
     def adopt(self, optimizer: Optimizer) -> Optimizer:
         """The optimizer to show and to step, given the user's, which now holds the masters."""
@@ -93,6 +100,15 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def clear_gradients(self) -> None:
         """Drop what has been accumulated."""
+
+    def shows_mean_gradients(self) -> bool:
+        """Whether the model's `.grad` are now the ranks' mean, and what the update will use."""
+        return False
+
+    def open_seal(self, *, check: bool) -> None:
+        seal, self.seal = self.seal, None
+        if seal is not None:
+            seal.open(check=check)
 
     def publish(self) -> None:
         """Bring the module up to date after the masters were written to."""
@@ -134,6 +150,7 @@ class Backend(abc.ABC):
         if self.status.compile is not None:
             for module in modules:
                 compile_forward(module, self.status.compile, self.undo)
+                self._compiled.update(module.modules())
 
     def _require_fp32(self, parameters: dict[str, Any]) -> None:
         for name, parameter in parameters.items():

@@ -121,10 +121,16 @@ class DDP(Replicated):
         for parameter in frozen:
             parameter.requires_grad_(True)
         touch = _Touch.apply(*parameters)  # type: ignore[no-untyped-call]
+        # The user's own hooks would be called without a gradient.
+        hooks = [(table, dict(table)) for p in parameters if (table := p._backward_hooks)]
+        for table, _ in hooks:
+            table.clear()
         self.watch.muted = True
         try:
             (self.ddp(touch) if arm else touch).backward()
         finally:
             self.watch.muted = False
+            for table, own in hooks:
+                table.update(own)
             for parameter in frozen:
                 parameter.requires_grad_(False)

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from stoke_like.backends.base import Backend, Setup
 from stoke_like.errors import StokeError
+from stoke_like.model.layout import Layout
 from stoke_like.runtime.nests import tensors_in
-from stoke_like.runtime.precision import keep_in_fp32, norm_layers
+from stoke_like.runtime.precision import norm_layers, shadow
 
 # DeepSpeed and Fairscale call torch by older names, about which their users can do nothing.
 warnings.filterwarnings("ignore", r"`torch.distributed._?(all_gather|reduce_scatter)_\w+` is depr")
@@ -43,7 +44,8 @@ class Gathering(Backend):
         if self._whole:
             return self.module(*args, **kwargs)
         with self.communicator.call("model()" if torch.is_grad_enabled() else "model(), no_grad"):
-            output = self._forward(args, kwargs)
+            with _outside_inference_mode():
+                output = self._forward(args, kwargs)
             self._note("the end of the forward")
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
@@ -61,10 +63,10 @@ class Gathering(Backend):
         if self._whole:
             yield
             return
-        with contextlib.ExitStack() as stack:
+        with _outside_inference_mode(), contextlib.ExitStack() as stack:
             with self.communicator.call("unsharded()"):
                 stack.enter_context(self._gathered())
-            versions = {name: (t, t._version) for name, t in self._whole_tensors().items()}
+            versions = {name: (t, t._version) for name, t in self.module.named_parameters()}
             self._whole = True
             try:
                 yield
@@ -86,21 +88,25 @@ class Gathering(Backend):
     @abc.abstractmethod
     def _gathered(self) -> contextlib.AbstractContextManager[None]: ...
 
-    def _whole_tensors(self) -> dict[str, Tensor]:
-        return dict(self.module.named_parameters())
-
     def _install_precision(self) -> None:
-        """After the library's own hooks, which gather what these read."""
         self.precision.install(self.module, self.undo)
         if self.precision.low is not None and not self.precision.half_model:
-            keep_in_fp32(self._norms, self.undo)
+            # Norm kernels refuse 16-bit weights beside fp32 statistics or inputs, and autocast does
+            # not step in on the CPU.
+            self._shadow(self._norms, Tensor.float)
+
+    def _shadow(
+        self, layers: list[tuple[nn.Module, list[str]]], change: Callable[[Tensor], Tensor]
+    ) -> None:
+        # It cannot be traced, and compiled kernels mix types freely.
+        shadow([item for item in layers if item[0] not in self._compiled], change, self.undo)
 
     def _note(self, what: str) -> None:
         if not self._whole:
             self.communicator.note(what, self.route_advice)
 
     @contextlib.contextmanager
-    def _inside(self, _: object = None) -> Iterator[None]:
+    def _inside(self) -> Iterator[None]:
         self._depth += 1
         first = torch.autograd._get_sequence_nr()
         try:
@@ -139,6 +145,23 @@ class Gathering(Backend):
             hook = partial(self._check_inside, name or type(layer).__name__)
             self.undo.enter_context(layer.register_forward_pre_hook(hook, prepend=True))
 
+    def _refuse_partial_state_dicts(self, layout: Layout) -> None:
+        """For libraries whose parameters look like plain tensors but hold next to nothing."""
+        shapes = {id(p): layout.shapes[name] for name, p in self.parameters.items()}
+
+        def check(layer: nn.Module, prefix: str, keep_vars: bool) -> None:
+            for name, parameter in layer.named_parameters(recurse=False):
+                if parameter.shape != shapes.get(id(parameter), parameter.shape):
+                    raise StokeError(
+                        f"state_dict() would give only a shard of {prefix + name!r} under "
+                        f"{self.status.backend}. Call s.full_state_dict() on all ranks, or use "
+                        f"the module inside `with s.unsharded():`."
+                    )
+
+        for layer in self.module.modules():
+            if layer._parameters:
+                self.undo.enter_context(layer.register_state_dict_pre_hook(check))
+
     def _check_inside(self, name: str, layer: nn.Module, args: Any) -> None:
         if not (self._depth or self._whole or torch._C._current_graph_task_id() != -1):
             raise StokeError(
@@ -154,3 +177,22 @@ class Gathering(Backend):
                 f"frees its parameters after the first time. Pass a backend that keeps them "
                 f'whole, such as "ddp" or "deepspeed-zero2".'
             )
+
+
+@contextlib.contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """The buffers that a gather makes are kept for training."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    else:
+        yield
+
+
+def run_hooks_of(parameters: Iterable[Tensor], gradient: Tensor) -> Tensor:
+    """For a gathered stand-in, at which the gradient arrives in place of the user's parameter."""
+    for parameter in parameters:
+        for hook in list((parameter._backward_hooks or {}).values()):
+            changed = hook(gradient)
+            gradient = gradient if changed is None else changed
+    return gradient

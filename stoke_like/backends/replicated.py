@@ -18,12 +18,13 @@ class Replicated(Backend):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         setup.weights.place_all()
+        self._compile(self.module)
         masters = apex.prepare(self.module, self.status, self.precision, self.undo)
         self.shards = {name: Shard(masters.get(name, p)) for name, p in self.parameters.items()}
         self.mirrors = {name: self.parameters[name] for name in masters}
+        self.anchored = self.mirrors
         self._copies = [(self.parameters[name], master) for name, master in masters.items()]
         self._watch_leaves()
-        self._compile(self.module)
         self._reduced = False
 
     def backward(
@@ -58,6 +59,9 @@ class Replicated(Backend):
         for leaf in self.leaves:
             leaf.grad = None
 
+    def shows_mean_gradients(self) -> bool:
+        return self._reduced
+
     def publish(self) -> None:
         self._copy_masters_back(only_trained=False)
 
@@ -81,6 +85,7 @@ class Replicated(Backend):
 
 class Single(Replicated):
     distributed = False
+    recovers = True
     sparse_gradients = True
 
     def backward(

@@ -30,9 +30,13 @@ class GradientWatch:
         self.listener: Callable[[int], None] | None = None
         self._undo = undo
 
-    def attach(self, parameter: Tensor, index: int) -> None:
+    def attach(
+        self, parameter: Tensor, index: int, before: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)
+        if before is not None:
+            self._undo.enter_context(parameter.register_hook(before))
         hook = partial(self.arrived, index)
         self._undo.enter_context(parameter.register_post_accumulate_grad_hook(hook))
         parameter.requires_grad_(trainable)

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
+
+# The same CRC-32 as the standard library's, several times faster.
+from zlib_ng.zlib_ng import crc32
 
 from stoke_like.checkpoint.storage import Data, Folder
 from stoke_like.errors import CheckpointError
@@ -32,7 +34,7 @@ class NewerFormatError(CheckpointError):
 def fingerprint(pieces: Iterable[Data]) -> list[int]:
     size = checksum = 0
     for piece in pieces:
-        size, checksum = size + len(piece), zlib.crc32(piece, checksum)
+        size, checksum = size + len(piece), crc32(piece, checksum)
     return [size, checksum]
 
 
@@ -64,7 +66,7 @@ class Manifest:
     def to_bytes(self) -> bytes:
         head = {"format": "stoke_like", "format_version": FORMAT_VERSION}
         body = json.dumps(head | attrs.asdict(self), indent=1).encode().removesuffix(b"\n}")
-        return b'%s,\n "crc32": %d\n}\n' % (body, zlib.crc32(body))
+        return b'%s,\n "crc32": %d\n}\n' % (body, crc32(body))
 
     @classmethod
     def read(cls, folder: Folder) -> "Manifest":
@@ -75,7 +77,7 @@ class Manifest:
         except (ValueError, TypeError):
             fields = {}
         version, seal = fields.get("format_version"), _SEAL.fullmatch(data)
-        sealed = seal is not None and zlib.crc32(seal[1]) == int(seal[2])
+        sealed = seal is not None and crc32(seal[1]) == int(seal[2])
         # Before the checksum, which a later format may compute in another way.
         if isinstance(version, int) and version > FORMAT_VERSION:
             doubt = "" if sealed else f" If no newer one wrote it, its {MANIFEST} is damaged."

@@ -26,6 +26,7 @@ class Batch:
     def claim(self) -> None:
         """Mark this batch's pass as trained on, so that it counts as an epoch if abandoned."""
         self._progress.claimed = True
+        _unnoticed.clear()
 
     def __repr__(self) -> str:
         return f"Batch(samples={self.samples})"
@@ -41,6 +42,8 @@ class _Origin(weakref.ref[Tensor]):
 
 _in_hand: dict[Progress, Batch] = {}
 _origins: dict[int, _Origin] = {}
+# The last filler, until something shows that the loop has allowed for it.
+_unnoticed: list[Batch] = []
 
 
 def current_batch() -> Batch | None:
@@ -79,7 +82,24 @@ def hand_out(data: Any, samples: int, progress: Progress) -> None:
     batch = Batch(samples, progress)
     _in_hand.pop(progress, None)
     _in_hand[progress] = batch
+    _unnoticed[:] = [batch] if batch.filler else ()
     _remember(data, batch)
+
+
+def in_filler(inputs: Any = None) -> bool:
+    """Whether the batch in hand, or else the one that `inputs` come from, is a filler."""
+    batch = current_batch() or batch_of(inputs)
+    if batch is not None:
+        _unnoticed.clear()
+    return batch is not None and batch.filler
+
+
+def take_unnoticed_filler() -> bool:
+    """Whether the pass that has just ended had a filler that its loop took for data."""
+    found = bool(_unnoticed) and not _in_hand
+    if found:
+        _unnoticed.clear()
+    return found
 
 
 def put_down(progress: Progress) -> None:

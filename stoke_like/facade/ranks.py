@@ -1,12 +1,13 @@
 """A `Stoke`'s place among the ranks, and its collectives."""
 
+import warnings
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 
-from stoke_like.data import batch_of, current_batch
-from stoke_like.errors import StokeError
+from stoke_like.data.current import in_filler, take_unnoticed_filler
+from stoke_like.errors import StokeError, StokeWarning
 from stoke_like.facade.run import Run
 from stoke_like.facade.settings import Settings
 
@@ -41,8 +42,7 @@ class Collectives(Settings):
     @property
     def is_filler(self) -> bool:
         """Whether the batch in hand only keeps this rank in step, and counts for nothing."""
-        batch = current_batch()
-        return batch is not None and batch.filler
+        return in_filler()
 
     def barrier(self) -> None:
         self._open().communicator.barrier()
@@ -53,6 +53,7 @@ class Collectives(Settings):
 
     def all_reduce(self, x: Any, op: str = "mean") -> Any:
         """The `mean`, `sum`, `min` or `max` over ranks, as a new value."""
+        _warn_of_counted_fillers()
         return self._open().communicator.all_reduce(x, op)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
@@ -62,8 +63,8 @@ class Collectives(Settings):
 
     def gather(self, x: T) -> T:
         """The ranks' tensors, or nests of them, joined on dimension 0. Fillers are left out."""
-        batch = current_batch() or batch_of(x)
-        filler = batch is not None and batch.filler
+        filler = in_filler(x)
+        _warn_of_counted_fillers()
         joined: T = self._open().communicator.gather(x, leave_out=filler)
         return joined
 
@@ -71,3 +72,14 @@ class Collectives(Settings):
         if self._run.why_closed is not None:
             raise StokeError(f"This Stoke is closed, because {self._run.why_closed}.")
         return self._run
+
+
+def _warn_of_counted_fillers() -> None:
+    if take_unnoticed_filler():
+        warnings.warn(
+            "The last pass ended with a filler batch on this rank, whose samples are repeats, and "
+            "results collected over it count them. Call s.gather inside the loop, or leave a "
+            "batch out when s.is_filler.",
+            StokeWarning,
+            stacklevel=3,
+        )

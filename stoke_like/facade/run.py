@@ -29,6 +29,7 @@ from stoke_like.runtime.randomness import rank_seed
 from stoke_like.runtime.session import Session, pick_device
 from stoke_like.status import StokeStatus
 from stoke_like.training.divisible import check_divisible
+from stoke_like.training.interference import guard_optimizer
 from stoke_like.training.optimizer import bind, build_optimizer
 from stoke_like.training.window import Window
 from stoke_like.utils import seed_everything
@@ -65,7 +66,7 @@ class Run:
                 self._assemble(module, kind, built)
             shown = self.backend.adopt(built)
             self.window = Window(self.backend, shown, _build_scheduler(scheduler, shown), losses)
-            self.undo.enter_context(built.register_step_pre_hook(self.window.refuse_outside_step))
+            guard_optimizer(built, self.groups, self.backend, self.window, self.undo)
         except BaseException:
             self.close()
             raise
@@ -114,7 +115,8 @@ class Run:
             _owners.update(dict.fromkeys(self._layers))
         #: The names of the parameters in each of the optimizer's groups.
         self.groups = bind(optimizer, self.layout, self.backend.shards)
-        self.changes = ChangeGuard(module, self.backend.mirrors, self.backend.release)
+        backend = self.backend
+        self.changes = ChangeGuard(module, backend.mirrors, backend.anchored, backend.release)
 
     def _synchronize_batch_norm(self, module: nn.Module) -> None:
         """All layers if the config asks for it, and always those that torch has converted."""

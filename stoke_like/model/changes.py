@@ -12,17 +12,23 @@ class ChangeGuard:
     """One pass over a few lists per update.
 
     `mirrors` are parameters that the backend overwrites from master weights, so that an edit
-    of one would be lost. `release` undoes a backend's own, passing changes.
+    of one would be lost. `anchored` ones must keep their memory.
+    `release` undoes a backend's own, passing changes.
     """
 
     def __init__(
-        self, module: nn.Module, mirrors: Mapping[str, Tensor], release: Callable[[], None]
+        self,
+        module: nn.Module,
+        mirrors: Mapping[str, Tensor],
+        anchored: Mapping[str, Tensor],
+        release: Callable[[], None],
     ) -> None:
         self._release = release
         self._module = module
         self._parameters = dict(module.named_parameters())
         self._frozen = {name: p for name, p in self._parameters.items() if not p.requires_grad}
         self._mirrors = [(name, mirror, mirror._version) for name, mirror in mirrors.items()]
+        self._anchored = [(name, p, p.untyped_storage()._cdata) for name, p in anchored.items()]
         self._remember_tables()
 
     def check(self) -> None:
@@ -41,6 +47,13 @@ class ChangeGuard:
                     f"Parameter {name!r} was edited in place after the model was wrapped. This "
                     f"backend and precision keep master weights, which would undo the edit. "
                     f"Edit or load the weights before Stoke(...), or use s.load()."
+                )
+        for name, anchored, storage in self._anchored:
+            if anchored.untyped_storage()._cdata != storage:
+                raise StokeError(
+                    f"Parameter {name!r} was given other memory after the model was wrapped, by "
+                    f"`.data = ...` or `.to(...)`, and the backend still trains the old. Edit it "
+                    f"in place under no_grad, or before Stoke(...)."
                 )
 
     def _remember_tables(self) -> None:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stoke_like.errors import StokeError
 from stoke_like.model.blocks import named_blocks, repeated_blocks
+from stoke_like.runtime.wrapping import replace_method
 
 
 def checkpoint_activations(
@@ -30,7 +31,7 @@ def checkpoint_activations(
     native = {b for b in chosen.values() if hasattr(type(b), "gradient_checkpointing")}
     for block in chosen.values():
         if block not in native:
-            _replace_forward(block, _Checkpointed(block), undo)
+            replace_method(block, "forward", _Checkpointed(block), undo)
     for layer in module.modules() if native else ():
         if hasattr(layer, "gradient_checkpointing") and not native.isdisjoint(layer.modules()):
             _switch_on_in_hugging_face(layer, undo)
@@ -46,16 +47,7 @@ def _switch_on_in_hugging_face(layer: nn.Module, undo: ExitStack) -> None:
 
 def compile_forward(module: nn.Module, options: dict[str, Any], undo: ExitStack) -> None:
     """Only the forward: the hooks of a backend stay outside the graph, and cannot break it."""
-    _replace_forward(module, _Compiled(module.forward, options), undo)
-
-
-def _replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
-    attributes = vars(module)
-    if "forward" in attributes:
-        undo.callback(attributes.update, forward=attributes["forward"])
-    else:
-        undo.callback(attributes.pop, "forward", None)
-    attributes["forward"] = forward
+    replace_method(module, "forward", _Compiled(module.forward, options), undo)
 
 
 class _Compiled:

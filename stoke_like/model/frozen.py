@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from stoke_like.errors import StokeError
+from stoke_like.runtime.communicator import Communicator
 from stoke_like.runtime.nests import map_tensors
 from stoke_like.runtime.precision import Precision
 
@@ -54,3 +55,22 @@ class FrozenModel(nn.Module):
             return super().__getattr__(name)
         except AttributeError:
             return getattr(super().__getattr__("module"), name)
+
+
+@torch.no_grad()
+def take_main_ranks_weights(module: nn.Module, communicator: Communicator) -> None:
+    """A copy of an unseeded student differs by rank. A loaded teacher does not, and is not sent."""
+    if communicator.world_size == 1:
+        return
+    tensors = [t for t in (*module.parameters(), *module.buffers()) if not t.is_meta]
+    own = [(tuple(t.shape), float(t.sum(dtype=torch.float32).nan_to_num())) for t in tensors]
+    everyones = communicator.gather_objects(own)
+    if len({tuple(shape for shape, _ in sums) for sums in everyones}) > 1:
+        raise StokeError(
+            "The ranks passed different models to add_frozen(). Build the same on all."
+        )
+    for tensor, sums in zip(tensors, zip(*everyones, strict=True), strict=True):
+        if len(set(sums)) > 1:
+            on_host = tensor.detach().cpu()
+            communicator.copy_from_main([on_host])
+            tensor.copy_(on_host)

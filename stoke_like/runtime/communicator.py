@@ -5,9 +5,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from stoke_like.errors import StokeError
 from stoke_like.runtime.failures import FollowOnError
@@ -22,6 +24,8 @@ _OPS = {
 }
 _BROADCAST_BYTES = 2**26
 _ALONE = nullcontext()
+# A tensor's shape, its type, and whether it is on the host.
+_Layout = tuple[tuple[int, ...], torch.dtype, bool]
 
 
 class Communicator:
@@ -136,13 +140,13 @@ class Communicator:
         )
         if op == "max":
             parts[-1] *= -1
-        parts = self._reduce_tensor(parts, op)
+        parts = self._reduce_tensor(parts, op, f"{len(parts) - 1} plain numbers")
         all_exact = op != "mean" and abs(parts[-1]) == (self.world_size if op == "sum" else 1)
         result = parts[:-1].reshape(getattr(value, "shape", ()))
         result = result.long() if all_exact else result
         return result.numpy() if result.ndim else result.item()
 
-    def _reduce_tensor(self, tensor: Tensor, op: str) -> Tensor:
+    def _reduce_tensor(self, tensor: Tensor, op: str, what: str = "") -> Tensor:
         dtype = tensor.dtype
         if not (tensor.is_floating_point() or tensor.is_complex()):
             wire = torch.int64
@@ -151,7 +155,9 @@ class Communicator:
             wire = torch.promote_types(dtype, torch.float32)
         result = tensor.detach().to(wire, memory_format=torch.contiguous_format, copy=True)
         if self.world_size > 1:
-            with self.call(f"all_reduce({op})"):
+            # A number on one rank and a tensor on another would not pair up.
+            what = what or f"{str(wire)[6:]} {tuple(result.shape)} on {result.device.type}"
+            with self.call(f"all_reduce({op}) of {what}"):
                 dist.all_reduce(result, _OPS[op], group=self.group_for(result))
         return (result / self.world_size if op == "mean" else result).to(dtype)
 
@@ -183,22 +189,24 @@ class Communicator:
 
     def gather(self, nest: Any, *, leave_out: bool = False) -> Any:
         """Each tensor joined on dimension 0. A rank with `leave_out` contributes no rows."""
+        if any(isinstance(leaf, (int, float, np.ndarray, np.number)) for leaf in tree_leaves(nest)):
+            raise TypeError("gather joins tensors. Wrap numbers and arrays in torch.as_tensor().")
         tensors = [torch.atleast_1d(tensor.detach()) for tensor in tensors_in(nest)]
         if leave_out:
             tensors = [tensor[:0] for tensor in tensors]
         with self.call("gather()"):
-            layouts = self.gather_objects([(tuple(t.shape), t.dtype) for t in tensors])
+            layouts = self.gather_objects([(tuple(t.shape), t.dtype, t.is_cpu) for t in tensors])
             _check_joinable(layouts)
             joined = iter(
                 [self._join(t, [layout[i] for layout in layouts]) for i, t in enumerate(tensors)]
             )
         return map_tensors(lambda _: next(joined), nest)
 
-    def _join(self, tensor: Tensor, layouts: list[tuple[tuple[int, ...], torch.dtype]]) -> Tensor:
-        rows = [shape[0] for shape, _ in layouts]
-        # An empty contribution need not have the others' shape or type.
-        shape, dtype = layouts[rows.index(max(rows))]
-        padded = torch.zeros(shape, dtype=dtype, device=tensor.device)
+    def _join(self, tensor: Tensor, layouts: list[_Layout]) -> Tensor:
+        rows = [shape[0] for shape, *_ in layouts]
+        # An empty contribution need not have the others' shape, type or device.
+        shape, dtype, on_host = layouts[rows.index(max(rows))]
+        padded = torch.zeros(shape, dtype=dtype, device="cpu" if on_host else self.device)
         if len(tensor):
             padded[: len(tensor)] = tensor
         if not padded.numel():
@@ -255,15 +263,15 @@ def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield batch
 
 
-def _check_joinable(layouts: list[list[tuple[tuple[int, ...], torch.dtype]]]) -> None:
+def _check_joinable(layouts: list[list[_Layout]]) -> None:
     if len({len(layout) for layout in layouts}) > 1:
         raise StokeError(
             f"gather needs the same number of tensors on every rank, but got "
             f"{[len(layout) for layout in layouts]}. Join each rank's list with torch.cat first."
         )
     for across_ranks in zip(*layouts, strict=True):
-        if len({(shape[1:], dtype) for shape, dtype in across_ranks if shape[0]}) > 1:
+        if len({(shape[1:], dtype) for shape, dtype, _ in across_ranks if shape[0]}) > 1:
             raise StokeError(
                 f"gather joins on dimension 0, but the ranks' tensors differ otherwise: "
-                f"{list(across_ranks)}. Pad them to one width and give them one dtype."
+                f"{[layout[:2] for layout in across_ranks]}. Give them one width and dtype."
             )

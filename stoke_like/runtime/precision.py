@@ -1,7 +1,7 @@
 """Which types the model computes in."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from stoke_like.runtime.nests import map_tensors
+from stoke_like.runtime.wrapping import around_forward
 from stoke_like.status import StokeStatus
 
 NO_CONTEXT = contextlib.nullcontext()
@@ -44,24 +45,16 @@ class Precision:
     def install(self, module: nn.Module, undo: ExitStack) -> None:
         """Make every call of `module` run in this precision, whoever makes it.
 
-        Hooks on the module, because DeepSpeed's engine switches an outer autocast off.
+        On the module, because DeepSpeed's engine switches an outer autocast off.
         """
         if self.half_model:
             cast_inputs = partial(_cast_inputs, self.low)
             undo.enter_context(module.register_forward_pre_hook(cast_inputs, with_kwargs=True))
         elif self.low is not None:
-            around_forward(module, _Autocast(self), undo)
+            around_forward(module, self.autocast, undo)
         if self.output_dtype is not None:
             cast_outputs = partial(_cast_outputs, self.output_dtype)
             undo.enter_context(module.register_forward_hook(cast_outputs))
-
-
-@attrs.frozen
-class _Autocast:
-    precision: Precision
-
-    def __call__(self, module: nn.Module) -> AbstractContextManager[Any]:
-        return self.precision.autocast()
 
 
 def cast_floats(nest: Any, dtype: torch.dtype | None) -> Any:
@@ -76,56 +69,27 @@ def _cast_outputs(dtype: torch.dtype, module: nn.Module, args: Any, output: Any)
     return cast_floats(output, dtype)
 
 
-class _Around:
-    """A pair of hooks. A class, not closures, so that the module can be copied and pickled."""
-
-    def __init__(self, context: Callable[[nn.Module], AbstractContextManager[Any]]) -> None:
-        self._context = context
-        self._open: list[AbstractContextManager[Any]] = []
-
-    def enter(self, module: nn.Module, args: Any) -> None:
-        context = self._context(module)
-        context.__enter__()
-        self._open.append(context)
-
-    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._open:
-            self._open.pop().__exit__(None, None, None)
-
-
-def around_forward(
-    module: nn.Module,
-    context: Callable[[nn.Module], AbstractContextManager[Any]],
-    undo: ExitStack,
-    *,
-    outermost: bool = False,
+def shadow(
+    layers: list[tuple[nn.Module, list[str]]], change: Callable[[Tensor], Tensor], undo: ExitStack
 ) -> None:
-    """Run each forward of `module` in `context(module)`, inside or outside its hooks so far."""
-    around = _Around(context)
-    undo.enter_context(module.register_forward_pre_hook(around.enter, prepend=outermost))
-    undo.enter_context(
-        module.register_forward_hook(around.leave, prepend=not outermost, always_call=True)
-    )
+    """Within each layer's forward, its named parameters read as `change(parameter)`."""
+    for layer, names in layers:
+        around_forward(layer, partial(_shadowed, layer, names, change), undo)
 
 
-@attrs.define
-class Shadow:
-    """While open, the module's attributes `names` read as `change(parameter)`."""
-
-    names: Sequence[str]
-    change: Callable[[Tensor], Tensor]
-    module: nn.Module
-    _before: dict[str, Any] = attrs.field(init=False, factory=dict)
-
-    def __enter__(self) -> None:
-        attributes = vars(self.module)
-        self._before = {name: attributes[name] for name in self.names if name in attributes}
-        attributes.update({name: self.change(getattr(self.module, name)) for name in self.names})
-
-    def __exit__(self, *error: object) -> None:
-        for name in self.names:
-            del vars(self.module)[name]
-        vars(self.module).update(self._before)
+@contextlib.contextmanager
+def _shadowed(
+    layer: nn.Module, names: Sequence[str], change: Callable[[Tensor], Tensor]
+) -> Iterator[None]:
+    attributes = vars(layer)
+    before = {name: attributes[name] for name in names if name in attributes}
+    attributes.update({name: change(getattr(layer, name)) for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            del attributes[name]
+        attributes.update(before)
 
 
 def norm_layers(module: nn.Module) -> list[tuple[nn.Module, list[str]]]:
@@ -136,13 +100,3 @@ def norm_layers(module: nn.Module) -> list[tuple[nn.Module, list[str]]]:
         if any(kind.__name__.endswith("Norm") for kind in type(layer).__mro__)
         and (names := [name for name, _ in layer.named_parameters(recurse=False)])
     ]
-
-
-def keep_in_fp32(layers: list[tuple[nn.Module, list[str]]], undo: ExitStack) -> None:
-    """Let layers whose parameters are gathered in 16 bits see them as fp32.
-
-    Norm kernels refuse 16-bit weights beside fp32 statistics or inputs, and autocast does not
-    step in on the CPU.
-    """
-    for layer, names in layers:
-        around_forward(layer, partial(Shadow, names, torch.Tensor.float), undo)

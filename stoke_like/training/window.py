@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stoke_like.backends.base import Backend
+from stoke_like.backends.seal import Seal
 from stoke_like.errors import StokeError
 from stoke_like.training.gradients import Finisher
 from stoke_like.training.loss_scale import LossScale, ScalePerLoss, loss_scale_for
@@ -68,12 +69,17 @@ class Window:
         self._carrying = self._carry_overflowed = False
         #: A typical weight, the same on all ranks. Raw token counts would overflow fp16.
         self._reference = 0.0
-        self._backend_has_gradients = self._stepping = False
+        self._backend_has_gradients = self.stepping = False
+        #: Whether a backward has come since the last call of `step`.
+        self.awaits_step = False
+        self._backward_failed = False
         self._backend = backend
         self._communicator = communicator
         self._in_fp16 = backend.precision.low == torch.float16
         self._weight = 0.0
         self._masters = [backend.shards[name].master for name in backend.watch.names]
+        sizes = [backend.parameters[name].numel() for name in backend.watch.names]
+        self._sealed_leaf = backend.leaves[sizes.index(min(sizes))]
         self._finisher = Finisher(
             status.grad_clip, status.skip_nonfinite, backend.shard_group, communicator.device
         )
@@ -83,11 +89,15 @@ class Window:
         return not (self.count or self._backend_has_gradients or self._carrying)
 
     def backward(self, losses: Sequence[Tensor], weight: float) -> None:
+        if self._backward_failed:
+            raise self._failure()
         if not self._reference:
             with self._communicator.call("backward()"):
                 self._reference = self._communicator.all_reduce(float(weight), "max")
         backend, watch = self._backend, self._backend.watch
-        self._backend_has_gradients = True
+        if backend.seal is not None:
+            backend.open_seal(check=True)
+        self._backend_has_gradients = self._backward_failed = self.awaits_step = True
         watch.begin()
         try:
             if weight:
@@ -98,12 +108,28 @@ class Window:
         finally:
             watch.end(counts=weight > 0)
             backend.forwards = 0
+        self._backward_failed = False
         self._weight += weight
         self.count += 1
         self.backward_steps += 1
         # One at a time, so that the sum has the same order, and bits, as without the save.
         if self._carrying and self.count < self.size:
             self._drain()
+        # Gradients that are final may be edited, as in plain torch.
+        elif not (
+            self._unit == self._weight * self._communicator.world_size
+            and backend.shows_mean_gradients()
+            and not self._carrying
+        ):
+            backend.seal = Seal(self._sealed_leaf, self._in_fp16)
+
+    def _failure(self) -> StokeError:
+        way_out = (
+            "Call s.reset() to drop the window."
+            if self._backend.recovers
+            else f"{self._backend.status.backend} cannot go on from there: start anew and resume."
+        )
+        return StokeError(f"An earlier backward() raised, and left partial gradients. {way_out}")
 
     def _run_backward(self, losses: Sequence[Tensor], factor: float) -> None:
         backend: Any = self._backend
@@ -122,6 +148,10 @@ class Window:
 
     def apply(self, news: Sequence[bool]) -> tuple[StepResult, Sequence[float]]:
         """`news` rides on the update's message, and comes back true where any rank's was."""
+        if self._backward_failed:
+            raise self._failure()
+        if self._backend.seal is not None:
+            self._backend.open_seal(check=True)
         total, unused, heard = self._tally(news)
         # What stands if the library finds an overflow by itself.
         result = _OVERFLOWED if total else _EMPTY
@@ -174,11 +204,11 @@ class Window:
             self._masters[index].grad = None
         fit, norm = self._finisher.finish(self._masters, factor)
         if fit:
-            self._stepping = True
+            self.stepping = True
             try:
                 self.optimizer.step()
             finally:
-                self._stepping = False
+                self.stepping = False
         return _APPLIED if norm is None else StepResult(fit, not fit, norm)
 
     def _adapt_scale(self, overflow: bool, total: float) -> None:
@@ -190,25 +220,26 @@ class Window:
 
     def discard(self) -> None:
         """Drop the gradients, with their weights. The count stays."""
+        if self._backward_failed and not self._backend.recovers:
+            raise self._failure()
+        self._backward_failed = False
+        self._backend.open_seal(check=False)
         self._backend.clear_gradients()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._weight = 0.0
         self._backend_has_gradients = self._carrying = self._carry_overflowed = False
+        self.awaits_step = False
         self.carry.clear()
         self._backend.forwards = 0
         self._backend.watch.used.clear()
 
-    def refuse_outside_step(self, *_: object) -> None:
-        if not self._stepping:
-            raise StokeError(
-                "optimizer.step() was called directly, on gradients that are not yet weighted or "
-                "shared with the other ranks. Call s.step()."
-            )
-
     def _drain(self) -> None:
         """An update that keeps the gradients: only there does every backend show them."""
+        if self._backward_failed:
+            raise self._failure()
+        self._backend.open_seal(check=True)
         shown = False
 
         def take() -> None:

@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 from contract.job import BATCH, mse
 from contract.registry import case
+from stoke_like import StokeWarning
 
 
 def run_epoch(s, loader, **weight):
@@ -131,3 +132,35 @@ def a_process_group_is_ended_only_by_its_owner(job):
     torch.distributed.all_reduce(total)
     assert total == job.world
     torch.distributed.destroy_process_group()
+
+
+@case
+def a_forward_without_a_backward_leaves_no_weight_behind(job):
+    s, model, (x, y) = job.stoke(), job.model(), job.samples(2 * BATCH * job.world + 1)
+    loader, window = s.DataLoader(TensorDataset(x.cpu(), y.cpu())), s.effective_batch_size
+    for _ in range(2):
+        for inputs, targets in loader:
+            s.backward(mse(s.model, inputs * 1, targets, 0))
+            s.step()
+            s.model(inputs)
+    job.plain(model, 2 * [[[part]] for part in zip(x.split(window), y.split(window), strict=True)])
+    job.same_weights(s, model)
+
+
+@case
+def collectives_that_would_mislead(job):
+    s = job.stoke()
+    collected = torch.cat(list(s.DataLoader(range(1))))
+    with pytest.warns(StokeWarning, match="filler") if job.rank else job.refused_if(False):
+        s.gather(collected)
+    with pytest.raises(TypeError, match="as_tensor"):
+        s.gather([job.rank])
+    with job.refused_if(job.world > 1, "plain numbers", "float32"):
+        s.all_reduce(torch.ones(()) if job.rank else 0)
+
+
+@case
+def an_unseeded_teacher_is_the_same_on_all_ranks(job):
+    s, (x, _) = job.stoke(), job.samples(1)
+    outputs = s.gather(s.add_frozen(job.model(seed=job.rank))(x))
+    torch.testing.assert_close(outputs, job.model().to(job.device)(x).expand(job.world, -1))

@@ -1,11 +1,13 @@
 """Ordinary mistakes give the right result or an early error."""
 
+import pytest
 import torch
 from torch import nn
 
 from contract.job import mse, sgd
 from contract.models import OUTPUTS, WIDTH, Net, partly_frozen
 from contract.registry import case
+from stoke_like import AMPConfig, ClipGradNormConfig
 
 
 @case(at_once=dict(earlier=0), in_mid_window=dict(earlier=1))
@@ -109,3 +111,135 @@ def ranks_that_were_started_differently(job):
         job.stoke(batch_size_per_device=1 + job.rank)
     with job.refused_if(job.world > 1, "'blocks.1.norm.weight' is absent on rank 0"):
         job.stoke(Net(blocks=1 + job.rank))
+
+
+@case
+def zero_grad_after_every_step(job):
+    """As in Accelerate's loop."""
+    s, model, windows = job.stoke(grad_accum_steps=2), job.model(), job.windows([2, 2])
+    for batches in (*windows[0], *windows[1]):
+        s.backward(mse(s.model, *batches[job.rank], 0))
+        s.step()
+        s.optimizer.zero_grad()
+    job.plain(model, windows)
+    job.same_weights(s, model)
+    s.backward(mse(s.model, *job.samples(4), 0))
+    with job.refused(r"s\.zero_grads\(\)"):
+        s.optimizer.zero_grad()
+
+
+@case(fp32=dict(precision="fp32"), fp16=dict(precision="fp16"))
+def clipping_by_hand(job, precision):
+    s = job.stoke(precision=precision, configs=[AMPConfig(init_scale=8.0)])
+    shown = job.info.library != "deepspeed" and job.backend not in (
+        "fairscale-sddp",
+        "fairscale-fsdp",
+    )
+    final = shown and precision == "fp32"
+    model, windows = job.model(), job.windows([1, 1])
+    with job.refused_if(not final, "grad_clip="):
+        for (batches,) in windows:
+            s.backward(mse(s.model, *batches[job.rank], 0))
+            nn.utils.clip_grad_norm_(s.model_access.parameters(), 0.1)
+            s.step()
+        job.plain(model, windows, grad_clip=ClipGradNormConfig(0.1))
+        job.same_weights(s, model)
+
+
+@case
+def the_models_zero_grad_in_mid_window(job):
+    s = job.stoke(own := job.model(), grad_accum_steps=2)
+    s.backward(mse(s.model, *job.samples(4), 0))
+    s.step()
+    own.zero_grad()
+    with job.refused(r"model\.zero_grad"):
+        s.backward(mse(s.model, *job.samples(4), 0))
+
+
+@case
+def a_backward_that_raises(job):
+    def out_of_memory(gradient):
+        raise MemoryError
+
+    s, model, windows = job.stoke(), job.model(), job.windows([1])
+    x, y = job.samples(4)
+    x.requires_grad_().register_hook(out_of_memory)
+    with pytest.raises(MemoryError):
+        s.backward(mse(s.model, x, y, 0))
+    with job.refused("earlier backward"):
+        s.flush()
+    with job.refused_if(job.backend != "single", "earlier backward", "resume"):
+        s.reset()
+        job.train(s, windows)
+        job.plain(model, windows)
+        job.same_weights(s, model)
+
+
+@case
+def an_interrupted_forward_leaves_no_autocast_behind(job):
+    class Interrupted(Net):
+        def forward(self, x):
+            raise KeyboardInterrupt
+
+    s = job.stoke(Interrupted(), precision="bf16")
+    with pytest.raises(KeyboardInterrupt):
+        s.model(job.samples(1)[0])
+    assert not torch.is_autocast_enabled(job.device.type)
+
+
+@case
+def a_group_that_is_added_later(job):
+    def head_only(model):
+        return torch.optim.SGD(model.head.parameters(), lr=0.1)
+
+    own, model, windows = job.model(), job.model().to(job.device), job.windows([1, 1])
+    s, optimizer = job.stoke(own, head_only), head_only(model)
+    for window, layer in zip(windows, ("embed", "blocks"), strict=True):
+        for net, owner in ((own, s.optimizer), (model, optimizer)):
+            owner.add_param_group({"params": getattr(net, layer).parameters(), "lr": 0.2})
+        job.train(s, [window])
+        model.zero_grad()
+        job.plain(model, [window], optimizer=lambda _: optimizer)
+    job.same_weights(s, model)
+
+
+@case
+def hooks_on_a_parameters_gradient(job):
+    def hooked():
+        model = Net()
+        model.blocks[0].linear.weight.register_hook(lambda gradient: gradient.tril())
+        return model
+
+    job.compare(hooked, job.windows([2, 1]), grad_accum_steps=2)
+
+
+@case
+def a_parameter_that_is_given_other_memory(job):
+    s = job.stoke(own := job.model())
+    own.to(job.device)
+    job.train(s, job.windows([1]))
+    own.head.weight.data = own.head.weight.data * 0
+    # The other two hold nothing to edit.
+    if job.backend not in ("deepspeed-zero3", "fairscale-fsdp"):
+        with job.refused_if(job.info.stage, "'head.weight'", "in place"):
+            assert torch.equal(s.model(job.samples(1)[0])[0], own.head.bias)
+
+
+@case
+def a_state_dict_is_never_empty_in_silence(job):
+    s, expected = job.stoke(own := job.model()), job.model().to(job.device).state_dict()
+    with s.unsharded() as module:
+        torch.testing.assert_close(module.state_dict(), expected)
+        module.head(torch.ones(WIDTH, device=job.device))
+    with job.refused_if(job.backend in ("deepspeed-zero3", "fairscale-fsdp"), "full_state_dict"):
+        assert own.state_dict()["head.weight"].shape == (OUTPUTS, WIDTH)
+
+
+@case
+def a_first_forward_in_inference_mode(job):
+    s, model, windows = job.stoke(), job.model(), job.windows([1, 1])
+    with torch.inference_mode():
+        s.model(job.samples(2)[0])
+    job.train(s, windows)
+    job.plain(model, windows)
+    job.same_weights(s, model)

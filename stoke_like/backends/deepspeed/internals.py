@@ -99,6 +99,10 @@ def flat_partition(zero: Any, parameters: list[Tensor], rank: int) -> tuple[Tens
     if (own.dtype, own.device) == (partition.dtype, partition.device):
         # In fp32 the master is a needless copy, which would also undo edits of the weights.
         partition.data = own.data
+        for parameter in parameters:
+            if (mapping := getattr(parameter, "_hp_mapping", None)) is not None:
+                place = mapping.hp_fragment_address
+                mapping.hp_fragment = partition.narrow(0, place.start, place.numel)
     origin = zero.bit16_groups_flat[0].storage_offset()
     return partition, [
         Shard.cut(partition, rank * partition.numel(), p.storage_offset() - origin, p.numel())

@@ -25,9 +25,8 @@ def deepspeed_for(communicator: Communicator) -> Iterator[ModuleType]:
             f"DeepSpeed is already set up for {chosen}, but this run is on {device.type}. "
             f"Set DS_ACCELERATOR={device.type} before the first `import deepspeed`."
         )
-    # The local rank is the index of the device that it moves the model to.
-    local_rank = os.environ.get("LOCAL_RANK", "0") if device.index is None else device.index
-    with variables(
-        LOCAL_RANK=local_rank, RANK=communicator.rank, WORLD_SIZE=communicator.world_size
-    ):
+    # It takes this for the index of its device, and stage 3 reads it again in every forward.
+    if device.index is not None or "LOCAL_RANK" not in os.environ:
+        os.environ["LOCAL_RANK"] = str(device.index or 0)
+    with variables(RANK=communicator.rank, WORLD_SIZE=communicator.world_size):
         yield deepspeed

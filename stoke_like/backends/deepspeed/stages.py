@@ -14,7 +14,7 @@ from stoke_like.backends.deepspeed.engine import DeepSpeed
 from stoke_like.backends.gathering import Gathering
 from stoke_like.backends.in_order import InOrder, fill_missing_gradient
 from stoke_like.backends.shard import Shard
-from stoke_like.runtime.precision import around_forward
+from stoke_like.runtime.wrapping import around_forward
 
 
 class Zero0(DeepSpeed):
@@ -71,6 +71,7 @@ class Zero1(Zero0):
         zero, rank = self.engine.optimizer, self.communicator.rank
         partition, shards = internals.flat_partition(zero, self.leaves, rank)
         self._partitions = [(partition, shards)]
+        self.anchored = self._trainable()
         return shards
 
     def publish(self) -> None:
@@ -114,7 +115,8 @@ class Zero3(Gathering, DeepSpeed):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._install_precision()
-        around_forward(self.module, self._inside, self.undo, outermost=True)
+        self._refuse_partial_state_dicts(setup.layout)
+        around_forward(self.module, self._inside, self.undo)
 
     def _wrap(self, setup: Setup) -> None:
         rank = self.communicator.rank

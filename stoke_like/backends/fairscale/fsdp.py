@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from stoke_like.backends.base import Setup
 from stoke_like.backends.fairscale import internals
 from stoke_like.backends.fairscale.on_cpu import run_on_cpu
-from stoke_like.backends.gathering import Gathering
+from stoke_like.backends.gathering import Gathering, run_hooks_of
 from stoke_like.backends.shard import Shard
 from stoke_like.configs.fields import is_default
 from stoke_like.runtime.nests import tensors_in
@@ -62,6 +62,7 @@ class FSDP(Gathering):
         else:
             self._watch_leaves()
         self._install_precision()
+        self._refuse_partial_state_dicts(setup.layout)
         self._refuse_calls_from_outside(layers)
 
     def _wrap(self) -> internals.FSDP:
@@ -119,9 +120,11 @@ class FSDP(Gathering):
             if view.requires_grad:
                 view.register_hook(partial(self._view_gradient, index))
 
-    def _view_gradient(self, index: int, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self.watch.arrived(index)
+    def _view_gradient(self, index: int, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        self.watch.arrived(index)
+        return run_hooks_of([self.leaves[index]], gradient)
 
     def _before_backward(self) -> None:
         self._note("the backward of the model")
@@ -156,6 +159,3 @@ class FSDP(Gathering):
 
     def _gathered(self) -> contextlib.AbstractContextManager[None]:
         return self.fsdp.whole()
-
-    def _whole_tensors(self) -> dict[str, Tensor]:
-        return self.parameters | dict(zip(self.parameters, self.fsdp.views, strict=False))

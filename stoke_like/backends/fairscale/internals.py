@@ -92,6 +92,7 @@ class FSDP(FullyShardedDataParallel):  # type: ignore[misc]
         self.gradients: dict[Tensor, Tensor] = {}
         #: With a flat parameter, the model's own as the last forward cut them from it.
         self.views: list[Tensor] = []
+        self._placeholders: Sequence[Tensor] = ()
         self.cut_views: Callable[[], None] = lambda: None
         self._drop_views: Callable[[], None] = lambda: None
         self._lazy_init()
@@ -133,7 +134,7 @@ class FSDP(FullyShardedDataParallel):  # type: ignore[misc]
                 vars(layer).pop(name, None)
 
         self.cut_views = wrapper._unflatten_params_as_views = cut_views
-        self._drop_views = drop_views
+        self._drop_views, self._placeholders = drop_views, originals
         drop_views()
 
     def release(self) -> None:
@@ -145,9 +146,13 @@ class FSDP(FullyShardedDataParallel):  # type: ignore[misc]
     def whole(self) -> Iterator[None]:
         self._rebuild_full_params()
         self.cut_views()
+        for placeholder, view in zip(self._placeholders, self.views, strict=True):
+            placeholder.data = view
         try:
             yield
         finally:
+            for placeholder in self._placeholders:
+                placeholder.data = placeholder.new_empty(0, dtype=torch.float32)
             self.release()
 
     def _cast_buffers(self, *args: Any, **kwargs: Any) -> None:

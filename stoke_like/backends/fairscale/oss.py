@@ -28,6 +28,8 @@ class _ShardedOptimizer(Replicated):
             group=self.communicator.group,
             **attrs.asdict(self.status.oss_config),
         )
+        if not self.status.oss_config.broadcast_fp16:
+            self.anchored = self._trainable()
         self.shard_group = self.communicator.group
         owned = {id(p) for p in self.oss.partition_parameters()[self.oss.rank][0]["params"]}
         self._owned = [id(leaf) in owned for leaf in self.leaves]
@@ -83,6 +85,9 @@ class ShardedDDP(_ShardedOptimizer):
     def _finish(self) -> None:
         self._order.finish()
         self._reducers.wait()
+
+    def shows_mean_gradients(self) -> bool:
+        return False
 
     def _reopen(self) -> None:
         """The owner has the mean, which the next reduction will divide again."""

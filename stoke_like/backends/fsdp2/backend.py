@@ -21,10 +21,10 @@ from torch.distributed.tensor import DTensor
 from stoke_like.backends.base import Setup
 from stoke_like.backends.fsdp2 import internals
 from stoke_like.backends.fsdp2.units import choose_units
-from stoke_like.backends.gathering import Gathering
+from stoke_like.backends.gathering import Gathering, run_hooks_of
 from stoke_like.backends.shard import Shard
 from stoke_like.runtime.nests import map_tensors, tensors_in
-from stoke_like.runtime.precision import Shadow, around_forward
+from stoke_like.runtime.wrapping import around_forward
 
 
 class FSDP2(Gathering):
@@ -52,15 +52,16 @@ class FSDP2(Gathering):
             self._shard(name, unit, mesh)
         internals.initialize_now(self.module)
 
+        self._originals = self.leaves
         self.parameters = dict(self.module.named_parameters())
         self.leaves = list(self._trainable().values())
         rank, size = mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
         self.shards = {name: _local_shard(p, rank, size) for name, p in self.parameters.items()}
+        self.anchored = self.parameters
         self._masters = [self.shards[name].master for name in self.watch.names]
         self._install_precision()
-        for layer, names in scalars:
-            around_forward(layer, partial(Shadow, names, torch.squeeze), self.undo)
-        around_forward(self.module, self._inside, self.undo, outermost=True)
+        self._shadow(scalars, torch.squeeze)
+        around_forward(self.module, self._inside, self.undo)
         in_blocks = {layer for block in blocks.values() for layer in block.modules()}
         self._refuse_calls_from_outside(
             (name, layer)
@@ -129,7 +130,8 @@ class FSDP2(Gathering):
         while unwatched:
             key, index = unwatched.popitem()
             self._gathered_leaves[index] = unit.get_parameter(key)
-            self.watch.attach(self._gathered_leaves[index], index)
+            relay = partial(run_hooks_of, (self._originals[index], self.leaves[index]))
+            self.watch.attach(self._gathered_leaves[index], index, relay)
 
     def _before_reshard(self, label: str, unit: nn.Module, args: Any, output: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -140,9 +142,14 @@ class FSDP2(Gathering):
         tensors = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         if tensors:
             torch.autograd.graph.register_multi_grad_hook(
-                tensors, lambda _: self._note(f"the backward of {label}"), mode="any"
+                tensors, partial(self._before_backward, label), mode="any"
             )
         return output
+
+    def _before_backward(self, label: str, _: object) -> None:
+        # Another model's backward adds zeros to our gradients.
+        self.open_seal(check=False)
+        self._note(f"the backward of {label}")
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = self.module(*args, **kwargs)
@@ -165,6 +172,9 @@ class FSDP2(Gathering):
         apply()
         self.clear_gradients()
 
+    def shows_mean_gradients(self) -> bool:
+        return True
+
     def clear_gradients(self) -> None:
         for tensor in (*self.leaves, *self._masters):
             tensor.grad = None
@@ -175,7 +185,8 @@ class FSDP2(Gathering):
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()
         try:
-            yield
+            with internals.whole_state_dicts(self.module):
+                yield
         finally:
             for unit, reshard in self._units.items():
                 unit.set_reshard_after_forward(reshard, recurse=False)

@@ -1,5 +1,8 @@
 """The private parts of FSDP2 that we rely on. Known for torch 2.11 to 2.14."""
 
+import contextlib
+from collections.abc import Iterator
+
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState, _get_module_fsdp_state
 
@@ -19,6 +22,23 @@ def reduce_leftovers(root: nn.Module) -> None:
     FSDP2 would leave them for the next backward, which may belong to the next update.
     """
     _state(root)._root_post_backward_final_callback()
+
+
+@contextlib.contextmanager
+def whole_state_dicts(root: nn.Module) -> Iterator[None]:
+    """Its hook on `state_dict()` shards the parameters again."""
+    hooks = {layer: layer._state_dict_pre_hooks for layer in root.modules()}
+    for layer, own in hooks.items():
+        layer._state_dict_pre_hooks = {
+            key: hook
+            for key, hook in own.items()
+            if getattr(hook, "__name__", None) != "to_sharded_hook"
+        }
+    try:
+        yield
+    finally:
+        for layer, own in hooks.items():
+            layer._state_dict_pre_hooks = own
 
 
 def _state(root: nn.Module) -> FSDPState:

@@ -131,7 +131,7 @@ def _zero1(job: Job) -> Cost:
     cost, share = _replicated(job), job.model.trainable / job.ranks
     return replace(
         cost,
-        optimizer=(4 + job.state) * share,
+        optimizer=(4 * job.half_model + job.state) * share,
         buckets=job.weight * min(job.model.total, _ZERO_BUCKET),
         passing=4 * share,
         sent=1.5 * cost.sent,
