@@ -91,6 +91,7 @@ def fairscale_fsdp(model: Any, _: Any) -> Driver:
     from stoke_like.backends.fairscale.on_cpu import run_on_cpu
 
     device, world = model.head.weight.device, dist.group.WORLD
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     wrapped = FullyShardedDataParallel(model, world, world, compute_device=device)
     if device.type == "cpu":
         run_on_cpu(wrapped)
@@ -104,8 +105,12 @@ def fairscale_fsdp(model: Any, _: Any) -> Driver:
         flat.grad.mul_((1 / (square.sqrt() + 1e-6)).clamp(max=1))
 
     def weights() -> dict[str, Tensor]:
-        with wrapped.summon_full_params():
-            return {key: value.clone() for key, value in model.state_dict().items()}
+        # So does its own gathering.
+        shards = [torch.empty_like(flat) for _ in range(dist.get_world_size())]
+        dist.all_gather(shards, flat.detach())
+        sizes = [shape.numel() for shape in shapes.values()]
+        parts = torch.cat(shards)[: sum(sizes)].split(sizes)
+        return {n: part.view(shape) for (n, shape), part in zip(shapes.items(), parts, strict=True)}
 
     return _loop(wrapped, optimizer, clip), weights
 

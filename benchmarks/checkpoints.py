@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -65,6 +66,7 @@ def measure(count: int, folder: Path) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     for depth in (8, 80):
         for result in measure(depth, Path(sys.argv[1], str(depth))):
             if torch.distributed.get_rank() == 0:

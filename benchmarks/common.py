@@ -106,4 +106,4 @@ def peak_memory(work: Callable[[], object], device: torch.device) -> int:
     Path("/proc/self/clear_refs").write_text("5")
     before = resident()
     work()
-    return resident("VmHWM") - before
+    return max(0, resident("VmHWM") - before)

@@ -1,10 +1,12 @@
 """The cost of the facade itself, beside a hand-written loop, Accelerate and Fabric."""
 
+import compileall
 import json
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from common import GPT, Row, mlp, race, require_same, resident, tokens
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import stoke_like
 from stoke_like import ClipGradNormConfig, Stoke, StokeOptimizer
 
 DEVICE = torch.device("cuda" if "--gpu" in sys.argv else "cpu")
@@ -170,6 +173,8 @@ def rows() -> Iterator[Row]:
 
 
 def import_time(statement: str) -> float:
+    # With bytecode, as in an installed package.
+    compileall.compile_dir(Path(stoke_like.__file__).parent, quiet=1)
     program = f"import time, torch; t = time.perf_counter(); {statement};"
     program += "print(time.perf_counter() - t)"
     seconds = sorted(

@@ -65,7 +65,8 @@ def _ratio(quartiles: list[float] | None) -> str:
 def _amount(row: dict[str, Any]) -> str:
     if "bytes" in row:
         return f"{row['bytes'] / 1e6:.0f} MB"
-    return f"{1e3 * row['seconds'] / row.get('per', 1):.3g} ms"
+    milliseconds = 1e3 * row["seconds"] / row.get("per", 1)
+    return f"{milliseconds:.{2 if milliseconds < 10 else 0}f} ms"
 
 
 def chart(results: dict[str, list[dict[str, Any]]], path: Path) -> None:

@@ -181,7 +181,8 @@ class Stoke(Monitoring):
             run.share_buffers()
         self._losses.new_window()
         self._model_is_checked = False
-        self._act_on_news(*news)
+        if any(news):
+            self._act_on_news(*news)
         return result
 
     def _check_model(self) -> None:

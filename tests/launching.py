@@ -8,19 +8,21 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 
 
-def environment(**extra):
+def environment(base=None, **extra):
     """The caller's environment without any launcher's variables."""
     launcher = ("STOKE_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_")
-    env = {key: value for key, value in os.environ.items() if not key.startswith(launcher)}
+    env = {
+        key: value for key, value in (base or os.environ).items() if not key.startswith(launcher)
+    }
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), env.get("PYTHONPATH")]))
     return env | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"} | extra
 
 
-def run(command, *, env=None, timeout=120, check=True, cwd=None):
+def run(command, *, env=None, timeout=120, check=True, cwd=None, base=None):
     """Run a launcher. On a time-out it gets SIGTERM first, so that it ends its workers."""
     with subprocess.Popen(
         [str(part) for part in command],
-        env=environment(**(env or {})),
+        env=environment(base, **(env or {})),
         cwd=cwd,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from contract.registry import load_cases
-from contract.running import Outcomes
 
 from stoke_like.status import BACKENDS
 
@@ -23,19 +22,6 @@ def combinations(gpu):
                 sizes = [max(GPUS, 1)] if gpu else [2, 3] if case.on_three else [2]
             for ranks in sizes:
                 yield pytest.param((backend, name, ranks, gpu), id=f"{backend}-{ranks}-{name}")
-
-
-@pytest.fixture(scope="session")
-def outcomes(request, tmp_path_factory):
-    parameters = [
-        item.callspec.params for item in request.session.items if hasattr(item, "callspec")
-    ]
-    selected = [params["contract"] for params in parameters if "contract" in params]
-    outcomes = Outcomes(
-        [item for item in selected if GPUS or not item[3]], tmp_path_factory.mktemp("contract")
-    )
-    yield outcomes
-    outcomes.close()
 
 
 @pytest.mark.parametrize("contract", list(combinations(gpu=False)))

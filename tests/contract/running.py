@@ -1,6 +1,7 @@
 """Launching the selected cases, many to a launch, and handing out their outcomes."""
 
 import json
+import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,8 @@ class Outcomes:
     def __init__(self, selected, folder):
         self._folder = folder
         self._closing = False
+        # Other tests change the environment while these launches start.
+        self._environment = dict(os.environ)
         launches = {}
         for item in selected:
             launches.setdefault(_launch_of(item), []).append(item)
@@ -46,6 +49,8 @@ class Outcomes:
             env={"TORCH_EXTENSIONS_DIR": str(folder / "extensions"), "OMP_NUM_THREADS": "1"},
             timeout=1200,
             check=False,
+            cwd=folder,
+            base=self._environment,
         )
         files = [folder / f"rank{rank}.jsonl" for rank in range(ranks)]
         rows = [file.read_text().splitlines() if file.exists() else [] for file in files]
