@@ -37,6 +37,8 @@ class Checkpoints:
     def __init__(self, training: Training) -> None:
         self._training = training
         self._communicator = training.backend.communicator
+        #: Tags whose tensors a load has found damaged. `keep` must not count them.
+        self._damaged: set[str] = set()
         self.background = BackgroundSaves(self._communicator)
 
     def save(
@@ -61,7 +63,12 @@ class Checkpoints:
         tag += f".{extension.lstrip('.')}" if extension else ""
         target = writing.Target(root, tag, re.sub(r"\d+(\.\d+)?", "#", str(name or "")), keep)
         tag, series, save = communicator.broadcast((target.tag, target.series, target.save))
-        target = attrs.evolve(target, tag=tag, series=series, save=save)
+        target = attrs.evolve(
+            target, tag=tag, series=series, save=save, damaged=frozenset(self._damaged)
+        )
+        self._damaged.discard(tag)
+        if late := training.layout.late_buffers():
+            self._report([f"Not saved, as they were made after Stoke(...): {', '.join(late)}."])
         names, window = assign_writers(training, trainable_only), training.window.state_dict()
         shares: list[Share] = []
 
@@ -102,6 +109,7 @@ class Checkpoints:
                 if not entry.tag:
                     raise
                 passed.append(str(error))
+                self._damaged.add(entry.tag)
                 continue
             self._report([f"Passed over: {problem}" for problem in passed])
             self._report([f"Loaded {root / entry.tag}. {note}" for note in restoration.notes])

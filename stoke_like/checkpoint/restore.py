@@ -170,6 +170,11 @@ class Restoration:
                 f"The scheduler's state was not loaded: the checkpoint has {there or 'none'}, and "
                 f"this run {here or 'none'}."
             )
+        elif self.extras is None and "initial_lr" in self._training.optimizer.param_groups[0]:
+            self.notes.append(
+                "The optimizer has a scheduler that Stoke was not given, and whose state is not "
+                "saved. Pass scheduler=... to Stoke, or keep its state_dict() in extras."
+            )
 
     def _restore_rank(self) -> None:
         training, set_up = self._training, self._state["set_up"]

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
+from stoke_like.data.current import before_next_batch, current_batch
+
 _saves: list[Callable[[], object]] = []
 _handler_before: Any = None
 #: Whether this process has had SIGTERM. The other ranks hear of it at the next update.
@@ -19,9 +21,19 @@ def on_sigterm(save: Callable[[], object], undo: ExitStack) -> None:
     undo.callback(_forget, save)
 
 
-def save_and_exit() -> NoReturn:
+def agreed(save: Callable[[], object]) -> None:
+    """All ranks have heard of the signal, at an update of the Stoke that `save` belongs to."""
+    if len(_saves) > 1 and current_batch() is not None:
+        # The other Stokes may not have seen this batch yet.
+        before_next_batch[:] = [_save_and_exit]
+    elif save is _saves[-1]:
+        _save_and_exit()
+
+
+def _save_and_exit() -> NoReturn:
     """All Stokes that asked for it save, so that a GAN's two checkpoints belong together."""
     global requested  # noqa: PLW0603
+    before_next_batch.clear()
     for save in _saves:
         save()
     requested = False
@@ -38,4 +50,5 @@ def _forget(save: Callable[[], object]) -> None:
     _saves.remove(save)
     if not _saves:
         requested = False
+        before_next_batch.clear()
         signal.signal(signal.SIGTERM, _handler_before or signal.SIG_DFL)

@@ -38,6 +38,7 @@ class Target:
     tag: str
     series: str
     keep: int | None
+    damaged: frozenset[str] = frozenset()
     save: str = attrs.Factory(lambda: uuid.uuid4().hex[:12])
 
     @property
@@ -157,7 +158,7 @@ def _describe(
         summary=state["set_up"] | state["counters"] | versions,
         files=files,
     )
-    return manifest, [entry for entry in entries if entry.tag != target.tag]
+    return manifest, [entry for entry in entries if entry.tag not in {target.tag, *target.damaged}]
 
 
 def _check_complete(tensors: dict[str, Any]) -> None:

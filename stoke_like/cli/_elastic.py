@@ -270,7 +270,12 @@ class _Agent(LocalElasticAgent):
     def _stop(self, signum: int) -> None:
         """Ask every rank to end, and insist after a while or at the user's next signal."""
         seen = len(self._signals)
-        self._signal_groups(signum)
+        if signum == signal.SIGTERM:
+            # The ranks alone: one that saves before it ends still needs its DataLoader workers.
+            for handler in self._context.subprocess_handlers.values():
+                handler.proc.terminate()
+        else:
+            self._signal_groups(signum)
         _wait(lambda: self._all_exited() or len(self._signals) > seen, STOP_SECONDS)
         self._signal_groups(signal.SIGTERM)
         _wait(lambda: self._all_exited() and not self._signal_groups(0), SWEEP_SECONDS)

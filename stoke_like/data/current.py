@@ -5,6 +5,7 @@ model that it reaches, whichever Stoke made the loader.
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -42,6 +43,8 @@ class _Origin(weakref.ref[Tensor]):
 
 _in_hand: dict[Progress, Batch] = {}
 _origins: dict[int, _Origin] = {}
+#: What any loader calls before it moves on.
+before_next_batch: list[Callable[[], object]] = []
 # The last filler, until something shows that the loop has allowed for it.
 _unnoticed: list[Batch] = []
 

@@ -10,7 +10,7 @@ import attrs
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from stoke_like.data.current import hand_out, put_down
+from stoke_like.data.current import before_next_batch, hand_out, put_down
 from stoke_like.data.indexed import IndexedSource
 from stoke_like.data.placement import Placement, to_device
 from stoke_like.data.progress import Cursor, Mark
@@ -50,6 +50,9 @@ class StokeDataLoader(DataLoader[T_co]):
         self._seed = int(placement.seed)
         self._device = placement.communicator.device
         self._cursor = Cursor(Mark(0))
+        self._loads = 0
+        #: Holds True once a pass was trained on. A list, so that it can outlive the loader.
+        self._trained: list[bool] = []
         self._source: IndexedSource | StreamSource
         if isinstance(dataset, IterableDataset):
             self._source = StreamSource(self, placement, shard)
@@ -101,7 +104,7 @@ class StokeDataLoader(DataLoader[T_co]):
             raise ValueError(f"This is not a loader's state: it lacks {', '.join(missing)}.")
         mark = Mark(int(state["epoch"]), tuple(state["position"]), dict(state["layout"]))
         obstacle = mark.obstacle(self._source.layout(mark.layout))
-        self._seed = int(state["seed"])
+        self._seed, self._loads = int(state["seed"]), self._loads + 1
         self._cursor = Cursor(Mark(mark.epoch) if obstacle else mark)
         self._listeners.set_by_user()
         return [obstacle] if obstacle else []
@@ -112,7 +115,11 @@ class _Pass:
 
     def __init__(self, loader: StokeDataLoader[Any]) -> None:
         self._loader = loader
-        self._cursor = loader._cursor
+        self._start()
+
+    def _start(self) -> None:
+        loader = self._loader
+        self._cursor, self._loads = loader._cursor, loader._loads
         self._progress = self._cursor.open()
         self._batches = loader._source.batches(loader, loader._seed, self._progress)
         self._device = None if loader._device.type == "cpu" else loader._device
@@ -126,6 +133,12 @@ class _Pass:
         return len(self._loader)
 
     def __next__(self) -> Any:
+        for call in before_next_batch:
+            call()
+        if self._loads != self._loader._loads:
+            # A checkpoint was loaded in the middle of this pass, which goes on from there.
+            put_down(self._progress)
+            self._start()
         progress = self._progress
         try:
             data, samples, position = next(self._batches)
@@ -162,6 +175,8 @@ class _Pass:
             )
 
     def __del__(self) -> None:
+        if self._progress.claimed:
+            self._loader._trained[:] = [True]
         if self._progress.live:
             put_down(self._progress)
             self._cursor.close(self._progress, exhausted=False)

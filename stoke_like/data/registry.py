@@ -20,20 +20,30 @@ class LoaderRegistry:
         self.seed = seed
         self._loaders: list[weakref.ref[StokeDataLoader[Any]]] = []
         self._unclaimed: list[dict[str, Any]] = []
+        self._claims: list[tuple[weakref.ref[Any], list[bool], dict[str, Any]]] = []
 
     def add(self, loader: StokeDataLoader[Any], *, reports: bool) -> None:
+        self._take_back_claims()
         self._loaders = [*map(weakref.ref, self._alive()), weakref.ref(loader)]
         for note in self._claim(loader):
             if reports:
                 warnings.warn(note, StokeWarning, stacklevel=3)
 
     def state_dict(self) -> dict[str, Any]:
+        self._take_back_claims()
         states = [_identity(loader) | {"state": loader.state_dict()} for loader in self._alive()]
         return {"seed": self.seed, "loaders": states + self._unclaimed}
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         self.seed, self._unclaimed = state["seed"], list(state["loaders"])
+        self._claims = []
         return [note for loader in self._alive() for note in self._claim(loader)]
+
+    def _take_back_claims(self) -> None:
+        """A loader that was only looked at, and is gone, leaves its position for the next."""
+        returned = [saved for ref, trained, saved in self._claims if ref() is None and not trained]
+        self._claims = [claim for claim in self._claims if claim[0]() is not None]
+        self._unclaimed[:0] = returned
 
     def _alive(self) -> list[StokeDataLoader[Any]]:
         return [loader for ref in self._loaders if (loader := ref()) is not None]
@@ -43,6 +53,7 @@ class LoaderRegistry:
         for saved in self._unclaimed:
             if identity.items() <= saved.items():
                 self._unclaimed.remove(saved)
+                self._claims.append((weakref.ref(loader), loader._trained, saved))
                 return loader.load_state_dict(saved["state"])
         begun = [s for s in self._unclaimed if s["state"]["epoch"] or s["state"]["position"]]
         if not begun:

@@ -1,5 +1,8 @@
 """The plain torch loader that does the reading, in this process or in workers."""
 
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -65,8 +68,22 @@ def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None
     # User code looks for its own dataset here, not for the reader around it.
     info: Any = get_worker_info()
     tell_worker(dataset=info.dataset.dataset)
+    if callable(signal.getsignal(signal.SIGTERM)) and hasattr(signal, "sigwaitinfo"):
+        _leave_sigterm_to_the_rank()
     if users_init is not None:
         users_init(worker)
+
+
+def _leave_sigterm_to_the_rank() -> None:
+    """Schedulers signal a job's every process. A rank that handles it needs batches a while yet."""
+
+    def wait_for_the_rank() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait_for_the_rank, daemon=True).start()
 
 
 def _unchanged(batch: Any) -> Any:

@@ -44,6 +44,9 @@ class Monitoring(Saving):
         if not isinstance(values, Mapping):
             raise TypeError(f'log takes a dict, such as {{"loss": loss}}, not {values!r}.')
         window = self._open().window
+        if step is None and "step" in values:
+            values = dict(values)
+            step = values.pop("step")
         step = window.optimizer_steps if step is None else operator.index(step)
         if values:
             self._log.add(step, values, counts=not self.is_filler)

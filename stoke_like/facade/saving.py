@@ -18,7 +18,7 @@ Location = TypeVar("Location", bound=str | os.PathLike[str])
 class Saving(Reports):
     """All ranks call these together. A path may be any fsspec URL. See docs/checkpoints.md."""
 
-    _saves_on_sigterm = False
+    _last_save: Callable[[], object] | None = None
 
     def full_state_dict(self, trainable_only: bool = False) -> dict[str, Any]:
         """Rank 0 gets whole CPU tensors under the model's own keys, with master weights where
@@ -79,11 +79,8 @@ class Saving(Reports):
             raise TypeError(
                 "extras must be a function here, so that it gives that update's values."
             )
-        self._saves_on_sigterm = True
-        termination.on_sigterm(
-            lambda: self.save(path, extras=extras() if extras else None, keep=keep),
-            self._open().undo,
-        )
+        self._last_save = lambda: self.save(path, extras=extras() if extras else None, keep=keep)
+        termination.on_sigterm(self._last_save, self._open().undo)
 
     @functools.cached_property
     def _checkpoints(self) -> "Checkpoints":
@@ -110,13 +107,13 @@ class Saving(Reports):
         """What this rank has to tell the others at an update."""
         checkpoints = vars(self).get("_checkpoints")
         failed = checkpoints is not None and checkpoints.background.failed
-        return failed, termination.requested and self._saves_on_sigterm
+        return failed, termination.requested and self._last_save is not None
 
     def _act_on_news(self, save_failed: float, must_end: float) -> None:
         if save_failed:
             self.wait_for_save()
-        if must_end:
-            termination.save_and_exit()
+        if must_end and self._last_save is not None:
+            termination.agreed(self._last_save)
 
     def _extras(self, loaded: "Loaded") -> Any:
         self._announce(f"Loaded {loaded.where}")

@@ -48,6 +48,12 @@ class Layout:
             for layer in module.modules()
             for attribute, buffer in layer.named_buffers(recurse=False)
         }
+        self._module = module
+        self._first_buffers = {
+            (id(layer), name)
+            for layer in module.modules()
+            for name, _ in layer.named_buffers("", False)
+        }
         state = module.state_dict(keep_vars=True)
         self._metadata = getattr(state, "_metadata", None)
         self.keys: dict[str, str | Slot] = {}
@@ -71,6 +77,16 @@ class Layout:
     def buffers(self) -> list[Tensor]:
         """The buffers that belong to the state dict."""
         return [slot.get() for slot in self._buffers]
+
+    def late_buffers(self) -> list[str]:
+        """Those that the state dict has by now, and did not have when the model was wrapped."""
+        return [
+            f"{prefix}.{name}".lstrip(".")
+            for prefix, layer in self._module.named_modules()
+            for name, _ in layer.named_buffers(recurse=False)
+            if name not in layer._non_persistent_buffers_set
+            and (id(layer), name) not in self._first_buffers
+        ]
 
     def slots(self) -> Iterator[tuple[str, Slot]]:
         return ((key, slot) for key, slot in self.keys.items() if isinstance(slot, Slot))

@@ -284,6 +284,8 @@ class Window:
                 {i: g.mul_(state["gradient_unit"] / self._unit) for i, g in carry.items()}
             )
             self._backend.watch.used.update(carry)
+        if self.count >= self.size and not rest:
+            return ["It was saved before the step() of a full window. Call s.step() now."]
         if not rest:
             return []
         return [
