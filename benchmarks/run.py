@@ -77,7 +77,7 @@ def chart(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
         for part in ("one-process", "backends")
         if part in results
     }
-    figure = Figure(figsize=(8, 4.5 * len(parts)), layout="constrained")
+    figure = Figure(figsize=(9.5, 4.5 * len(parts)), layout="constrained")
     for axes, (part, rows) in zip(
         figure.subplots(len(parts), squeeze=False)[:, 0], parts.items(), strict=True
     ):
@@ -97,7 +97,7 @@ def chart(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
         axes.set_yticks(range(len(rows)), [row["label"] for row in rows])
         axes.set(title=TITLES[part], xlabel="Time over the hand-written loop's")
         axes.invert_yaxis()
-        axes.legend(loc="lower right")
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(path, dpi=90)
 
 

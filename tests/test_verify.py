@@ -40,6 +40,12 @@ def test_a_fault_on_one_backend_is_named_and_the_users_files_are_left_alone(veri
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"model.pt": "precious"}
 
 
+def test_an_example_passes(capsys):
+    example = str(TESTS.parent / "examples" / "digits.py")
+    assert main(["verify", "--backends", "fairscale-sddp", "--steps", "3", example]) == 0
+    assert "agrees" in capsys.readouterr().out
+
+
 def test_dropout_is_an_expected_cause(verify):
     status, output = verify("--backends single,ddp --steps 2", "--dropout 0.3 --seed-by-rank")
     rows = [line.split()[:3] for line in output.splitlines()[1:4]]

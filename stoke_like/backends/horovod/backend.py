@@ -37,7 +37,8 @@ class Horovod(Replicated):
         self._order = InOrder(self.leaves, self._send, self.watch, self.communicator)
         self._group: list[tuple[Tensor, Tensor]] = []
         self._in_flight: list[tuple[int, list[tuple[Tensor, Tensor]]]] = []
-        self._group_bytes = min(_GROUP_BYTES, sum(leaf.nbytes for leaf in self.leaves) // 4)
+        # Horovod copies each group into a buffer that it keeps.
+        self._group_bytes = min(_GROUP_BYTES, sum(leaf.nbytes for leaf in self.leaves) // 10)
         self._room = self._group_bytes
         self.watch.listener = self._order.advance
 
