@@ -18,7 +18,9 @@ demo: setup
 bench: setup
 	$(BIN)/python benchmarks/run.py $(BENCH_FLAGS)
 
+# The tests start hundreds of processes, which need not each compile the package.
 test: setup
+	$(BIN)/python -m compileall -q stoke_like tests/contract
 	$(BIN)/python -m pytest $(TEST_FLAGS)
 
 lint: setup

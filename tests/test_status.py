@@ -66,7 +66,7 @@ def environ(monkeypatch):
 def hardware(monkeypatch):
     """The machine that the status sees: no GPU and every library, until a test says otherwise."""
     facts = {"cuda": False, "gpu_count": 0, "nccl": False, "mpi": False}
-    facts["has_library"] = lambda name: True
+    facts |= {"has_library": lambda name: True, "horovod_has_nccl": lambda: True}
     monkeypatch.setattr(stoke_status, "detect_machine", lambda r: machine.Machine(ranks=r, **facts))
     return facts
 

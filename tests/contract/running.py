@@ -21,7 +21,7 @@ class Outcomes:
         for item in selected:
             launches.setdefault(_launch_of(item), []).append(item)
         # Small messages leave the cores idle most of the time, so launches overlap.
-        self._pool = ThreadPoolExecutor(1 if any(gpu for *_, gpu in selected) else 3)
+        self._pool = ThreadPoolExecutor(1 if any(gpu for *_, gpu in selected) else 2)
         self._errors = {key: self._pool.submit(self._run, todo) for key, todo in launches.items()}
 
     def error(self, item):
