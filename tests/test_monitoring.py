@@ -139,6 +139,14 @@ def test_files_get_every_record_and_are_appended_to(s, tmp_path):
     assert (event.step, event.value) == (1, value)
 
 
+def test_a_value_named_step_is_the_step(s, tmp_path):
+    s.log_to(tmp_path / "log.jsonl")
+    s.log({"step": 7, "a": 1})
+    s.close()
+    record = json.loads((tmp_path / "log.jsonl").read_text())
+    assert (record["step"], record["a"]) == (7, 1)
+
+
 def test_a_sink_is_written_to_without_another_call(s):
     s.log_to(sink := Kept())
     s.log({"a": 2})
@@ -171,7 +179,7 @@ def test_a_failing_sink_is_reported_and_spares_the_others(s):
         (lambda s: s.log({"a": torch.ones(2)}), TypeError, r"'a' has the shape \(2,\)"),
         (lambda s: s.log({"a": "high"}), TypeError, "'a' is 'high'"),
         (lambda s: s.log({1: 1}), TypeError, "strings"),
-        (lambda s: s.log({"step": 1}), ValueError, "Pass step="),
+        (lambda s: s.log({"step": 1}, step=2), ValueError, "Pass step="),
         (lambda s: s.log_to("memory://runs"), ValueError, "is a URL"),
         (lambda s: s.log_to(sys.stdout), TypeError, "write"),
         (lambda s: s.progress([], every=-1), ValueError, "every"),

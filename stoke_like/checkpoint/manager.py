@@ -109,7 +109,8 @@ class Checkpoints:
                 if not entry.tag:
                     raise
                 passed.append(str(error))
-                self._damaged.add(entry.tag)
+                if entry.manifest is not None:
+                    self._damaged.add(entry.tag)
                 continue
             self._report([f"Passed over: {problem}" for problem in passed])
             self._report([f"Loaded {root / entry.tag}. {note}" for note in restoration.notes])
