@@ -1,8 +1,7 @@
-"""Starting a backward without the checks and allocations that `Tensor.backward` repeats.
+"""Running a backward, and walking its graph."""
 
-On a small model they are a tenth of a step. The entry point is private, and has been the same
-from torch 2.11 to 2.14.
-"""
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,11 @@ from torch.autograd.graph import _engine_run_backward
 
 
 class Backward:
-    """`backward(loss, factor)` does what `(loss * factor).backward()` does, for a 0-d loss."""
+    """`backward(loss, factor)` does what `(loss * factor).backward()` does, for a 0-d loss.
+
+    It skips the checks and allocations that `Tensor.backward` repeats, which on a small model are
+    a tenth of a step. The entry point is private, and known for torch 2.13.
+    """
 
     def __init__(self) -> None:
         self._seed = torch.ones(())
@@ -26,3 +29,19 @@ class Backward:
             self._seed = torch.full((), factor, dtype=loss.dtype, device=loss.device)
             self._made_for = wanted
         _engine_run_backward((loss,), (self._seed,), keep_graph, False, (), True, True)
+
+
+def graph_nodes(
+    tensors: Iterable[Tensor], stop_at: Callable[[Any], bool] = lambda node: False
+) -> Iterator[Any]:
+    """Each node behind `tensors`, once, without looking beyond those that `stop_at` picks."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        yield node
+        if not stop_at(node):
+            waiting.extend(child for child, _ in node.next_functions)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stoke_like.backends.autograd import graph_nodes
 from stoke_like.backends.base import Backend, Setup
 from stoke_like.errors import StokeError
 from stoke_like.model.layout import Layout
@@ -119,17 +120,13 @@ class Gathering(Backend):
     def _refuse_use_outside_forward(self, loss: Tensor) -> None:
         """Walks only the part of the graph that no forward of ours has made."""
         spans, self._spans = self._spans, self._spans[-_SPANS_KEPT:]
-        seen: set[Any] = set()
-        waiting: list[Any] = [loss.grad_fn]
-        while waiting:
-            node = waiting.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
+
+        def made_by_a_forward(node: Any) -> bool:
+            return any(node._sequence_nr() in span for span in reversed(spans))
+
+        for node in graph_nodes([loss], stop_at=made_by_a_forward):
             if hasattr(node, "variable"):
                 self._refuse_if_ours(node.variable)
-            elif not any(node._sequence_nr() in span for span in reversed(spans)):
-                waiting.extend(child for child, _ in node.next_functions)
 
     def _refuse_if_ours(self, tensor: Tensor) -> None:
         for name, leaf in zip(self.watch.names, self.leaves, strict=True):

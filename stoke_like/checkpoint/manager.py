@@ -11,6 +11,7 @@ import attrs
 from stoke_like.checkpoint import catalog, writing
 from stoke_like.checkpoint.background import BackgroundSaves
 from stoke_like.checkpoint.catalog import Entry
+from stoke_like.checkpoint.downloads import Location
 from stoke_like.checkpoint.foreign import ForeignFile
 from stoke_like.checkpoint.manifest import MANIFEST, DamagedError, Manifest, NewerFormatError
 from stoke_like.checkpoint.reading import Source, Stored
@@ -19,8 +20,6 @@ from stoke_like.checkpoint.snapshot import Share, Training, assign_writers, take
 from stoke_like.checkpoint.storage import Folder, open_folder
 from stoke_like.checkpoint.together import on_all, on_main
 from stoke_like.errors import CheckpointError, StokeWarning
-
-Location = str | os.PathLike[str]
 
 
 class NoCheckpointError(CheckpointError, FileNotFoundError):

@@ -58,12 +58,6 @@ class Communicator:
     def alone(cls, device: torch.device) -> "Communicator":
         return cls(device, None, None)
 
-    @classmethod
-    def of_default_group(cls, device: torch.device) -> "Communicator":
-        world = dist.group.WORLD
-        has_host = "cpu:" in dist.get_backend_config()
-        return cls(device, world, world if has_host else dist.new_group(backend="gloo"))
-
     def call(self, name: str, *, ends_update: bool = False) -> AbstractContextManager[None]:
         """Open a call that every rank must make now. A rank that makes another gets an error."""
         if self._lockstep is None:

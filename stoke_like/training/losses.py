@@ -15,12 +15,12 @@ class LossFunctions:
     """None, one, or a list whose members all get the same arguments."""
 
     def __init__(self, given: Callable[..., Any] | Sequence[Callable[..., Any]] | None) -> None:
-        several = isinstance(given, (list, tuple))
-        self.given: Any = list(given) if isinstance(given, (list, tuple)) else given
+        self.given: Any = given
+        self.width: int | None = None
         self._functions: list[Any] = [] if given is None else [given]
         if isinstance(given, (list, tuple)):
-            self._functions = list(given)
-        self.width = len(self._functions) if several else None
+            self.given = self._functions = list(given)
+            self.width = len(given)
         if self.width == 0 or not all(map(callable, self._functions)):
             raise TypeError(f"loss must be a callable, a list of them, or None; got {given!r}.")
 

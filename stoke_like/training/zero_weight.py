@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+
+from stoke_like.backends.autograd import graph_nodes
 
 
 @contextlib.contextmanager
@@ -16,15 +17,8 @@ def gradients_zeroed(losses: Sequence[Tensor]) -> Iterator[None]:
     So gradients are replaced where they would land, and where they enter a custom function,
     which may run a backward of its own or talk to other ranks.
     """
-    seen: set[Any] = set()
-    waiting = [loss.grad_fn for loss in losses]
     with contextlib.ExitStack() as hooks:
-        while waiting:
-            node = waiting.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
-            waiting.extend(child for child, _ in node.next_functions)
+        for node in graph_nodes(losses):
             if hasattr(node, "variable") or isinstance(node, BackwardCFunction):
                 hooks.enter_context(node.register_prehook(_zeros))
         yield

@@ -300,7 +300,7 @@ def one_rank_may_look_alone():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-    ranks = Communicator.of_default_group(CPU)
+    ranks = Communicator(CPU, dist.group.WORLD, dist.group.WORLD)
     rank, size = ranks.rank, ranks.world_size
     warnings.simplefilter("error", StokeWarning)
     random.seed(rank), np.random.seed(rank), torch.manual_seed(rank)

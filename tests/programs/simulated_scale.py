@@ -38,7 +38,7 @@ def simulate(world_size, depth):
             blocks = nn.ModuleList(Block() for _ in range(depth))
             model = nn.Sequential(nn.Embedding(32768, 4096), blocks, nn.Linear(4096, 32768))
         optimizer, start = torch.optim.AdamW(model.parameters()), time.process_time()
-        communicator, layout = Communicator.of_default_group(CPU), Layout(model)
+        communicator, layout = Communicator(CPU, dist.group.WORLD, dist.group.WORLD), Layout(model)
         weights = SimpleNamespace(place=lambda parameters: None)
         setup = Setup(model, layout, status, communicator, Precision("cpu", None), weights, undo)
         backend = backend_class("fsdp2")(setup)
