@@ -15,6 +15,7 @@ from torch.utils.data import Dataset, Sampler
 
 from stoke_like.checkpoint.full_state import full_state_dict
 from stoke_like.checkpoint.manager import Loaded, SaveOptions
+from stoke_like.checkpoint.parts.base import LoadOptions
 from stoke_like.checkpoint.termination import SaveOnSigterm
 from stoke_like.configs import (
     ClipGradConfig,
@@ -396,13 +397,13 @@ class Stoke(Stoke02Aliases):
         """
         run = self._run.require_open()
         with run.mesh.world.call("load()"), run.edits.replacing_masters():
-            return self._extras(run.checkpoints.load(path, tag, strict))
+            return self._extras(run.checkpoints.load(path, tag, LoadOptions(strict)))
 
     def resume(self, path: Location) -> Any:
         """Like `load(path)`, but return None if, and only if, there is no checkpoint yet."""
         run = self._run.require_open()
         with run.mesh.world.call("resume()"), run.edits.replacing_masters():
-            loaded = run.checkpoints.load_if_any(path, None, strict=True)
+            loaded = run.checkpoints.load_if_any(path, None, LoadOptions())
         if loaded is None:
             return None
         return {} if self._extras(loaded) is None else loaded.extras

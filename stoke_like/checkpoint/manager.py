@@ -16,7 +16,7 @@ from stoke_like.checkpoint.downloads import Location
 from stoke_like.checkpoint.foreign import ForeignFile
 from stoke_like.checkpoint.inventory import FolderEntry
 from stoke_like.checkpoint.manifest import MANIFEST, DamagedError, Manifest, NewerFormatError
-from stoke_like.checkpoint.parts.base import Loading, Saved
+from stoke_like.checkpoint.parts.base import Loading, LoadOptions, Saved
 from stoke_like.checkpoint.reading import Source, Stored
 from stoke_like.checkpoint.snapshot import RankSnapshot
 from stoke_like.checkpoint.storage import Folder, open_folder
@@ -145,14 +145,14 @@ class Checkpoints(UpdateHook):
             "grad_accum": status.grad_accum,
         }
 
-    def load(self, path: Location, tag: str | None, strict: bool) -> Loaded:
+    def load(self, path: Location, tag: str | None, options: LoadOptions) -> Loaded:
         """Like `load_if_any`, but raise where there is no checkpoint."""
-        loaded = self.load_if_any(path, tag, strict)
+        loaded = self.load_if_any(path, tag, options)
         if loaded is None:
             raise NoCheckpointError(f"There is no checkpoint in {open_folder(path) / (tag or '')}.")
         return loaded
 
-    def load_if_any(self, path: Location, tag: str | None, strict: bool) -> Loaded | None:
+    def load_if_any(self, path: Location, tag: str | None, options: LoadOptions) -> Loaded | None:
         """Load `path/tag`, or else the newest checkpoint in `path` that is not damaged.
 
         `path` may also be a checkpoint itself, an export, or a file of weights.
@@ -173,7 +173,7 @@ class Checkpoints(UpdateHook):
             try:
                 if entry.problem:
                     raise DamagedError(entry.problem)
-                loading = self._restore(root / entry.tag, entry, strict)
+                loading = self._restore(root / entry.tag, entry, options)
             except DamagedError as error:
                 if not entry.tag:
                     raise
@@ -192,7 +192,7 @@ class Checkpoints(UpdateHook):
         self._report([f"Passed over: {problem}" for problem in passed])
         return None
 
-    def _restore(self, place: Folder, entry: FolderEntry, strict: bool) -> Loading:
+    def _restore(self, place: Folder, entry: FolderEntry, options: LoadOptions) -> Loading:
         """Load one checkpoint. All checks come before the first change."""
         communicator, doing = self._communicator, f"Loading {place}"
         sources: list[Source] = []
@@ -211,7 +211,7 @@ class Checkpoints(UpdateHook):
 
         def check() -> None:
             (source,) = sources
-            loadings.append(Loading(source, strict, source.value(source.state.get("extras"))))
+            loadings.append(Loading(source, options, source.value(source.state.get("extras"))))
             for part in self._parts:
                 part.check(loadings[0])
 

@@ -14,7 +14,8 @@ from zlib_ng.zlib_ng import crc32
 from stoke_like.checkpoint.storage import Data, Folder
 from stoke_like.errors import CheckpointError
 
-FORMAT_VERSION = 1
+#: The newest format that this release reads. A save writes the oldest one that holds its state.
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 #: Every other file of ours starts with the id of the save that wrote it.
 OWN_FILE = re.compile(
@@ -54,6 +55,7 @@ def damage_named(folder: Folder, name: str) -> Iterator[None]:
 class Manifest:
     """The content of `manifest.json`: which save a checkpoint is, and which files belong to it."""
 
+    format_version: int
     #: The id of the save, with which the names of its files start.
     save: str
     #: The folder's name when it was saved. Under any other, `keep` leaves it alone.
@@ -70,8 +72,8 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         """Return the file's content: JSON whose last key is the checksum of all before it."""
-        head = {"format": "stoke_like", "format_version": FORMAT_VERSION}
-        body = json.dumps(head | attrs.asdict(self), indent=1).encode().removesuffix(b"\n}")
+        fields = {"format": "stoke_like"} | attrs.asdict(self)
+        body = json.dumps(fields, indent=1).encode().removesuffix(b"\n}")
         return b'%s,\n "crc32": %d\n}\n' % (body, crc32(body))
 
     @classmethod

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from stoke_like.checkpoint.inventory import FolderEntry
-from stoke_like.checkpoint.manifest import FORMAT_VERSION, DamagedError
+from stoke_like.checkpoint.manifest import DamagedError
 from stoke_like.checkpoint.reading import Stored
 from stoke_like.checkpoint.storage import Folder, in_parallel
 
@@ -55,7 +55,7 @@ def details(root: Folder, entry: FolderEntry, *, with_tensors: bool) -> dict[str
     state = Stored(root / entry.tag, entry.manifest).state
     tensors, loaders = state["tensors"], state["data"]["loaders"]
     report = summary(root, entry) | {
-        "format_version": FORMAT_VERSION,
+        "format_version": entry.manifest.format_version,
         "files": len(entry.manifest.files),
         "model_elements": sum(math.prod(tensors[k]["shape"]) for k in set(state["model"].values())),
         "trainable_only": state["trainable_only"],

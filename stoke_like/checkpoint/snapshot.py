@@ -24,6 +24,8 @@ class RankSnapshot:
 
     rank: int = 0
     trainable_only: bool = False
+    #: The oldest format that holds what this rank has added.
+    format_version: int = 1
     spans: list[StoredSpan] = attrs.Factory(list)
     #: The type and the whole shape of each tensor that has a span here.
     tensors: dict[str, dict[str, Any]] = attrs.Factory(dict)
@@ -54,6 +56,10 @@ class RankSnapshot:
     def written_here(self, table: ParameterTable) -> list[ParameterEntry]:
         """The entries whose shard `assign_writers` gave to this rank."""
         return self._written_here[id(table)]
+
+    def require_format(self, version: int) -> None:
+        """Record that a reader of an older format would miss or misread something here."""
+        self.format_version = max(self.format_version, version)
 
     def add(self, key: str, shape: torch.Size, region: Region, values: Tensor) -> str:
         """Add a region of the tensor `key`, whose whole has `shape`. Returns the key."""

@@ -103,6 +103,7 @@ def _write_own(rank: int, target: Target, snapshot: RankSnapshot) -> dict[str, A
     files[f"{prefix}.json"] = _write(folder, f"{prefix}.json", [json.dumps(snapshot.own).encode()])
     folder.sync()
     return {
+        "format_version": snapshot.format_version,
         "files": files,
         "tensors": snapshot.tensors,
         "optimizer_state": snapshot.optimizer_state,
@@ -162,6 +163,7 @@ def _describe(
     entries = inventory.survey(target.root)
     versions = {"stoke_like": stoke_like.__version__, "torch": str(torch.__version__)}
     manifest = Manifest(
+        format_version=max(result["format_version"] for result in results),
         save=target.save,
         tag=target.tag,
         sequence=1 + max((e.manifest.sequence for e in entries if e.manifest), default=0),

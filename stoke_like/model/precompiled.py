@@ -76,3 +76,8 @@ def _compiler_of(compiled: Any) -> Compiler:
         return lambda function: function
     compiler: Compiler = inspect.getclosurevars(compiled).nonlocals["self"]
     return compiler
+
+
+def uncompiled_name(name: str) -> str:
+    """A parameter's name or a state-dict key, without what `torch.compile`'s wrappers add to it."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")

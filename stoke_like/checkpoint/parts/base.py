@@ -1,6 +1,7 @@
 """The interface of everything that is saved, and the context of a load."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,17 @@ from torch import Tensor
 
 from stoke_like.checkpoint.reading import Source
 from stoke_like.checkpoint.snapshot import RankSnapshot
+from stoke_like.model.precompiled import uncompiled_name
 from stoke_like.parallel.regions import Region
+
+
+@attrs.frozen
+class LoadOptions:
+    """The arguments of `Stoke.load` that say how to load."""
+
+    strict: bool = True
+    #: Whether hyperparameters that the script has changed since the save keep their new values.
+    keep_settings: bool = False
 
 
 @attrs.define(eq=False)
@@ -18,7 +29,7 @@ class Loading:
     """One load from `source`, as the parts see it."""
 
     source: Source
-    strict: bool
+    options: LoadOptions
     extras: Any
     #: Warnings for the user, about what does not carry over.
     notes: list[str] = attrs.Factory(list)
@@ -29,6 +40,17 @@ class Loading:
     def state(self) -> dict[str, Any]:
         """The content of `state.json`. A file of another format has only some of its keys."""
         return self.source.state
+
+    @functools.cached_property
+    def _stored_names(self) -> dict[str, str]:
+        return {uncompiled_name(name): name for name in self.state["model"]}
+
+    def stored_name(self, name: str) -> str:
+        """The source's name for a parameter or a state-dict key of this model.
+
+        The two differ where only one of the models was compiled, in whole or in part.
+        """
+        return self._stored_names.get(uncompiled_name(name), name)
 
     def want(self, key: str, region: Region, destination: Tensor) -> None:
         """Ask for a region of a stored tensor. All are read together, each file once."""

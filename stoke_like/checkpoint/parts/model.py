@@ -65,8 +65,8 @@ class SavedModel(Saved):
                     misfits.append(f"{key} is {stored} there and {tuple(shape)} here")
         faults = {"it lacks": missing, "the model lacks": unexpected, "shapes differ:": misfits}
         report = "; ".join(f"{fault} {listed(keys)}" for fault, keys in faults.items() if keys)
-        if misfits or (report and (loading.strict or not found)):
-            could_load = loading.strict and not misfits
+        if misfits or (report and (loading.options.strict or not found)):
+            could_load = loading.options.strict and not misfits
             way_out = " Pass strict=False to load what matches." if could_load else ""
             raise CheckpointError(f"it is of another model: {report}.{way_out}")
         if report:

@@ -62,7 +62,7 @@ class SavedOptimizer(Saved):
             trained = (name for g in self._groups for name in g if self._table[name].trainable)
             if new := [name for name in trained if name not in there]:
                 loading.notes.append(f"The optimizer's state starts afresh for {listed(new)}.")
-        elif loading.strict:
+        elif loading.options.strict:
             raise CheckpointError(f"{fault}. Pass strict=False to load all but the optimizer.")
         else:
             loading.notes.append(f"The optimizer and its scheduler start afresh, because {fault}.")

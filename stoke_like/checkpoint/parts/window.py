@@ -50,7 +50,7 @@ class SavedWindow(Saved):
     def request(self, loading: Loading) -> None:
         self._gradients = {}
         for index, entry in enumerate(self._table.trainable):
-            if (key := f"gradient/{entry.name}") in loading.state["tensors"]:
+            if (key := f"gradient/{loading.stored_name(entry.name)}") in loading.state["tensors"]:
                 self._gradients[index] = torch.zeros_like(entry.shard.master.data)
                 loading.want(key, entry.shard.region, self._gradients[index])
 
