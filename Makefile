@@ -11,6 +11,9 @@ ACCELERATOR := import torch; print("cuda" if torch.cuda.is_available() else "cpu
 # The lock file's torch. Any other gets an environment of its own, through `make test-torch`.
 TORCH := $(shell sed -n 's/^torch==//p' $(LOCK))
 NEWEST_TORCH := 2.14.1
+# The tests take optimizers from timm. It gets a folder of its own, because it imports torchvision,
+# whose builds each fit one build of torch.
+TIMM := 1.0.32
 
 PYTEST := $(BIN)/python -m pytest
 # Ranks spend much of their time waiting for each other, so there are more workers than 2 cores.
@@ -96,5 +99,6 @@ $(STAMP): $(LOCK) pyproject.toml | $(BIN)/pip
 	DS_ACCELERATOR=$$($(BIN)/python -c '$(ACCELERATOR)') \
 	  $(PIP) install --no-build-isolation --requirement $(VENV)/$(LOCK)
 	$(PIP) install --no-build-isolation --no-deps --editable .
+	$(PIP) install --no-deps --upgrade --target $(VENV)/timm timm==$(TIMM)
 	$(BIN)/stoke-like install-horovod
 	touch $@

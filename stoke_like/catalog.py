@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 #: Elements. DeepSpeed's default of 5e8 reserves gigabytes a rank, whatever the model's size.
 LARGEST_ZERO_BUCKET = 25_000_000
+#: The most that a rank sends, or receives, in one collective between shards and their owners.
+OWNER_BUCKET_BYTES = 2**26
 
 
 @attrs.frozen

@@ -37,11 +37,13 @@ from stoke_like.monitoring.progress import Watched
 from stoke_like.monitoring.sinks import LogSink, sinks_for
 from stoke_like.status.stoke_status import StokeStatus, status_from_arguments
 from stoke_like.training.arguments import checked_losses, checked_weight
+from stoke_like.training.combined_optimizer import members_of
 from stoke_like.training.losses import LossFunctions
 from stoke_like.training.update import NOT_DUE, StepResult
 from stoke_like.weights.reading import with_whole_values
 
 T = TypeVar("T")
+_OptimizerForm = StokeOptimizer | Optimizer | Callable[[Any], Optimizer | Sequence[Optimizer]]
 Location = TypeVar("Location", bound=str | os.PathLike[str])
 
 
@@ -60,7 +62,8 @@ class Stoke(Stoke02Aliases):
     Args:
         model: The module to train. It is moved to the device and trained in place.
         optimizer: An optimizer built on the model, a function from the model to an optimizer, or
-            `StokeOptimizer(optimizer=AdamW, optimizer_kwargs={...})`.
+            `StokeOptimizer(optimizer=AdamW, optimizer_kwargs={...})`. Or a list of those, or a
+            function to a list, for different parameters. Or None, to evaluate only.
         loss: The function that `loss` calls, or a list of them that all get the same arguments.
             Leave it out if the script computes the loss itself.
         batch_size_per_device: The samples in one rank's micro-batch. It may come from `config`.
@@ -101,7 +104,7 @@ class Stoke(Stoke02Aliases):
     def __init__(
         self,
         model: nn.Module,
-        optimizer: StokeOptimizer | Optimizer | Callable[[Any], Optimizer],
+        optimizer: _OptimizerForm | Sequence[_OptimizerForm] | None,
         loss: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
         batch_size_per_device: int | None = None,
         grad_accum_steps: int | None = 1,
@@ -136,6 +139,8 @@ class Stoke(Stoke02Aliases):
                 "scheduler must be a function of the optimizer, such as "
                 "`lambda optimizer: StepLR(optimizer, 10)`. A built one is yours to step."
             )
+        if scheduler is not None and optimizer is None:
+            raise TypeError("There is a scheduler, but optimizer is None.")
         self._run = Run(model, LossFunctions(loss), status_from_arguments(arguments))
         Assembly(self._run, optimizer, scheduler).assemble()
         self._announce(self.status)
@@ -178,6 +183,10 @@ class Stoke(Stoke02Aliases):
         `DataLoader`; without one, all micro-batches weigh the same.
         """
         run = self._run.require_open()
+        if not run.trains:
+            raise StokeError(
+                "This Stoke has optimizer=None, so it only evaluates. Give it one to train."
+            )
         losses = checked_losses(loss)
         if run.loaders.unchecked:
             run.loaders.check_seeds(run.mesh.data)
@@ -390,20 +399,31 @@ class Stoke(Stoke02Aliases):
         self._announce(f"{'Saved' if blocking else 'Saving'} {str(path).rstrip('/')}/{tag}")
         return path, tag
 
-    def load(self, path: Location, tag: str | None = None, strict: bool = True) -> Any:
+    def load(
+        self,
+        path: Location,
+        tag: str | None = None,
+        strict: bool = True,
+        *,
+        keep_settings: bool = False,
+    ) -> Any:
         """Load `path/tag`, or the newest whole checkpoint in `path`, and return its `extras`.
 
         All ranks call it together. `strict=False` loads what matches of another model's weights.
+        With `keep_settings`, a learning rate, schedule or other option that the script has changed
+        since the save keeps its new value. Without, the checkpoint's holds, with a warning.
         """
         run = self._run.require_open()
         with run.mesh.world.call("load()"), run.edits.replacing_masters():
-            return self._extras(run.checkpoints.load(path, tag, LoadOptions(strict)))
+            return self._extras(run.checkpoints.load(path, tag, LoadOptions(strict, keep_settings)))
 
-    def resume(self, path: Location) -> Any:
+    def resume(self, path: Location, *, keep_settings: bool = False) -> Any:
         """Like `load(path)`, but return None if, and only if, there is no checkpoint yet."""
         run = self._run.require_open()
         with run.mesh.world.call("resume()"), run.edits.replacing_masters():
-            loaded = run.checkpoints.load_if_any(path, None, LoadOptions())
+            loaded = run.checkpoints.load_if_any(
+                path, None, LoadOptions(keep_settings=keep_settings)
+            )
         if loaded is None:
             return None
         return {} if self._extras(loaded) is None else loaded.extras
@@ -528,9 +548,6 @@ class Stoke(Stoke02Aliases):
         "The module, for `train()`, `eval()` and its attributes. Under DeepSpeed, its engine.",
     )
     loss_access: Any = read_only("loss_functions.given", "The loss function, or the list of them.")
-    optimizer: Optimizer = read_only(
-        "updater.optimizer", "The optimizer, for its groups and schedulers. `step` steps it."
-    )
     scheduler: LRScheduler | None = read_only(
         "updater.scheduler", "The scheduler that the `scheduler` argument has built, or None."
     )
@@ -542,6 +559,19 @@ class Stoke(Stoke02Aliases):
     ema_loss: Any = read_only(
         "losses.ema", "The moving average of this rank's training losses, shaped like `step_loss`."
     )
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer, for its groups and schedulers, or None. `step` steps it.
+
+        Of several optimizers it is one `Optimizer` with all their groups.
+        """
+        return self._run.updater.optimizer if self._run.trains else None
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """The optimizers that this Stoke was given, or has built: several, one or none."""
+        return list(members_of(self._run.user_optimizer))
 
     @property
     def loss_scale(self) -> float | None:

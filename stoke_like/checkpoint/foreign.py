@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stoke_like.checkpoint.downloads import fetch
-from stoke_like.checkpoint.parts.optimizer import describe_groups, describe_state
+from stoke_like.checkpoint.parts.optimizer_entries import describe_groups, describe_state
 from stoke_like.checkpoint.reading import Read, Source
 from stoke_like.checkpoint.snapshot import RankSnapshot
 from stoke_like.checkpoint.storage import Folder, in_parallel

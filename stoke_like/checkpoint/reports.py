@@ -54,13 +54,14 @@ def details(root: Folder, entry: FolderEntry, *, with_tensors: bool) -> dict[str
     assert entry.manifest is not None
     state = Stored(root / entry.tag, entry.manifest).state
     tensors, loaders = state["tensors"], state["data"]["loaders"]
+    optimizer = state.get("optimizer", {"class": None, "groups": []})
     report = summary(root, entry) | {
         "format_version": entry.manifest.format_version,
         "files": len(entry.manifest.files),
         "model_elements": sum(math.prod(tensors[k]["shape"]) for k in set(state["model"].values())),
         "trainable_only": state["trainable_only"],
-        "optimizer": state["optimizer"]["class"],
-        "learning_rates": [_brief(g["options"].get("lr")) for g in state["optimizer"]["groups"]],
+        "optimizer": optimizer["class"],
+        "learning_rates": [_brief(g["options"].get("lr")) for g in optimizer["groups"]],
         "scheduler": state["scheduler"] and state["scheduler"]["class"],
         "loss_scales": [scale["scale"] for scale in state["loss_scales"]],
         "samples_into_window": state["window"]["samples"],

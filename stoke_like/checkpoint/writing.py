@@ -149,10 +149,12 @@ def _describe(
     """Write `state.json`. Returns the manifest, and the other checkpoints beside this one."""
     folder, state = target.folder, snapshot.common
     files: dict[str, list[int]] = {}
-    state["tensors"], state["optimizer"]["state"] = {}, {}
+    # A run without an optimizer has no such key.
+    optimizer = state.get("optimizer", {})
+    state["tensors"], optimizer["state"] = {}, {}
     for result in results:
         files |= result["files"]
-        state["optimizer"]["state"] |= result["optimizer_state"]
+        optimizer["state"] |= result["optimizer_state"]
         for key, description in result["tensors"].items():
             state["tensors"].setdefault(key, description | {"runs": []})
         for key, *span in result["runs"]:

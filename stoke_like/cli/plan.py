@@ -60,7 +60,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=lambda text: name_among(OPTIMIZERS)(text.lower()),
         default="adam",
         metavar="NAME",
-        help=f"{', '.join(OPTIMIZERS)}; momentum is SGD with momentum (default: adam)",
+        help=f"{', '.join(OPTIMIZERS)}; momentum is SGD with momentum, and muon has AdamW for all "
+        f"but the blocks' matrices (default: adam)",
+    )
+    add(
+        "--averages",
+        type=whole_number(0),
+        default=0,
+        metavar="N",
+        help="weight averages, as from add_average (default: 0)",
     )
     add(
         "--grad-accum-steps",
@@ -81,7 +89,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Print the plan, and return the exit status."""
     model = _built(args.factory) if args.factory else Model.of_count(args.parameters)
-    job = Job(model, args.world_size, args.precision, args.optimizer, args.grad_accum_steps)
+    settings = args.precision, args.optimizer, args.grad_accum_steps, args.averages
+    job = Job(model, args.world_size, *settings)
     rows = plan(job, args.memory)
     if args.json:
         print(json.dumps(rows, indent=2))
@@ -102,9 +111,11 @@ def _built(reference: str) -> Model:
 def _show(job: Job, rows: dict[str, dict[str, Any]], memory: int | None) -> None:
     model = job.model
     frozen = f" ({model.trainable:,} trainable)" if model.frozen else ""
+    optimizer = "no optimizer" if job.optimizer == "none" else job.optimizer
+    averages = f" and {display.counted(job.averages, 'average')}" if job.averages else ""
     display.paragraph(
         f"{model.total:,} parameters{frozen} on {display.counted(job.ranks, 'rank')}, in "
-        f"{job.precision}, with {job.optimizer}. All figures are for one rank."
+        f"{job.precision}, with {optimizer}{averages}. All figures are for one rank."
     )
     print()
     heads = ["backend", "shards", "ideal", "held", "peak", "sent/update", "fits"]

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from stoke_like.errors import StokeError
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.status import StokeStatus
+from stoke_like.training.combined_optimizer import name_of
 
 _SETTINGS = (
     "backend",
@@ -76,7 +77,7 @@ def check_own_gpu(communicator: Communicator, status: StokeStatus) -> None:
 
 def _facts(status: StokeStatus, module: nn.Module, optimizer: Optimizer) -> dict[str, str]:
     facts = {name: repr(getattr(status, name)) for name in _SETTINGS}
-    facts["the optimizer"] = type(optimizer).__name__
+    facts["the optimizer"] = name_of(optimizer)
     groups: dict[int, str] = {}
     for number, group in enumerate(optimizer.param_groups):
         groups |= {id(parameter): f" in group {number}" for parameter in group["params"]}

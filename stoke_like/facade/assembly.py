@@ -1,6 +1,7 @@
 """Putting a run together: a list of named steps, in the one order that works for every backend."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from stoke_like.checkpoint.manager import Checkpoints
 from stoke_like.checkpoint.parts.loop import SavedLoaders, SavedRankState
 from stoke_like.checkpoint.parts.model import SavedModel
 from stoke_like.checkpoint.parts.optimizer import SavedOptimizer
+from stoke_like.checkpoint.parts.schedule import SavedSchedule
 from stoke_like.checkpoint.parts.window import SavedWindow
 from stoke_like.data.registry import LoaderRegistry
 from stoke_like.errors import StokeError
@@ -38,17 +40,20 @@ from stoke_like.parallel.session import Session, pick_device
 from stoke_like.parallel.timeouts import timeout_on_every_group
 from stoke_like.runtime.randomness import rank_seed
 from stoke_like.training.clipping import GradientClipper
+from stoke_like.training.combined_optimizer import members_of
 from stoke_like.training.gradient_reads import GradientReadGuard
 from stoke_like.training.gradient_tracker import GradientTracker
 from stoke_like.training.loss_scale import LossScaling
-from stoke_like.training.optimizer import bind, build_optimizer
+from stoke_like.training.optimizer import build_optimizer
+from stoke_like.training.optimizer_binding import bind
 from stoke_like.training.optimizer_guards import guard_optimizer
-from stoke_like.training.optimizer_probe import check_divisible
+from stoke_like.training.optimizer_probe import OptimizerSharding
 from stoke_like.training.update import Updater
 from stoke_like.training.window import Window
 from stoke_like.utils import seed_everything
 from stoke_like.weights.edits import WatchedEdits
 from stoke_like.weights.optimizer_methods import follow_own_methods
+from stoke_like.weights.owner_step import OwnerSteps
 
 SchedulerFactory = Callable[[Optimizer], LRScheduler]
 
@@ -62,12 +67,14 @@ class Assembly:
         self._build_scheduler = scheduler
         self._backend_class = backend_class(run.status.backend)
         self._device = pick_device(run.status)
+        self._until_assembled = ExitStack()
 
     def assemble(self) -> None:
         """Go through the steps, on all ranks together."""
         try:
             self._check_model()
             self._build_optimizer()
+            self._find_a_trainable_parameter()
             world = self._connect()
             self._take_over_model()
             # From here on the ranks talk to each other, and one that is missing must be named.
@@ -93,6 +100,8 @@ class Assembly:
         except BaseException:
             self._run.close()
             raise
+        finally:
+            self._until_assembled.close()
 
     def _check_model(self) -> None:
         ownership.check_is_plain(self._run.module)
@@ -101,7 +110,24 @@ class Assembly:
     def _build_optimizer(self) -> None:
         run, sharding = self._run, self._backend_class.optimizer_sharding
         run.user_optimizer = build_optimizer(self._given_optimizer, run.module)
-        check_divisible(run.user_optimizer, sharding, run.status.backend, self._device)
+        run.trains = self._given_optimizer is not None
+        self._owners = OwnerSteps(run.user_optimizer, sharding, run.status.backend, self._device)
+
+    def _find_a_trainable_parameter(self) -> None:
+        """Let the smallest parameter of a frozen model pass for trainable until the set-up ends.
+
+        No library wraps a model without one, and only a run with no optimizer can lack it.
+        """
+        module = self._run.module
+        if any(parameter.requires_grad for parameter in module.parameters()):
+            return
+        sizes = {n: p.numel() for n, p in module.named_parameters() if p.is_floating_point()}
+        if not any(sizes.values()):
+            raise StokeError("The model has no floating-point parameter. Call it directly.")
+        name = min(filter(sizes.get, sizes), key=sizes.__getitem__)
+        original = module.get_parameter(name).requires_grad_()
+        self._until_assembled.callback(original.requires_grad_, False)
+        self._until_assembled.callback(lambda: module.get_parameter(name).requires_grad_(False))
 
     def _connect(self) -> Communicator:
         if not self._backend_class.needs_process_group:
@@ -199,7 +225,10 @@ class Assembly:
             ownership.mark_sharded(self._layers)
 
     def _bind_optimizer(self) -> None:
-        self._run.bound = bind(self._run.user_optimizer, self._run.table)
+        run = self._run
+        held = self._owners.assign(run.table, run.mesh.shard)
+        is_divided = self._backend_class.optimizer_sharding is not OptimizerSharding.NONE
+        run.bound = bind(run.user_optimizer, held, is_divided=is_divided)
 
     def _build_updater(self) -> None:
         run, status = self._run, self._run.status
@@ -229,22 +258,32 @@ class Assembly:
     def _follow_edits(self) -> None:
         run = self._run
         run.edits = run.backend.follow_edits(run.mesh)
-        if isinstance(run.edits, WatchedEdits):
-            run.hooks.append(run.edits)
-            if run.edits.has_separate_masters:
-                run.edits.follow_step_hooks(run.user_optimizer)
-                follow_own_methods(run.user_optimizer, run.updater.optimizer, run.edits, run.undo)
+        for optimizer, owners in self._owners.of.items():
+            owners.take_over_step(optimizer, run.window, run.undo)
+        if not isinstance(run.edits, WatchedEdits):
+            return
+        run.hooks.append(run.edits)
+        run.edits.checks += [owners.refuse_edits for owners in self._owners.of.values()]
+        for optimizer in members_of(run.user_optimizer) if run.edits.has_separate_masters else ():
+            shown = run.updater.optimizer if optimizer is run.user_optimizer else optimizer
+            run.edits.follow_step_hooks(optimizer)
+            follow_own_methods(
+                optimizer, shown, run.edits, self._owners.of.get(optimizer), run.undo
+            )
 
     def _guard_against_slips(self) -> None:
         run = self._run
         run.changes = ChangeGuard(run.module, run.table, run.backend.reshard, run.edits.settle)
-        guard_optimizer(run.bound, run.updater.optimizer, run.window, run.undo)
+        guard_optimizer(
+            run.bound, run.updater.optimizer, run.window, self._owners.add_group, run.undo
+        )
 
     def _enable_checkpoints(self) -> None:
         run = self._run
         parts = [
             SavedModel(run.table, run.state_keys, run.backend),
-            SavedOptimizer(run.bound, run.updater.scheduler),
+            SavedOptimizer(run.bound, run.mesh.shard, self._owners.using_copies, run.backend),
+            SavedSchedule(run.bound.optimizer, run.updater.scheduler, run.window),
             SavedWindow(run.window, run.scaling, run.table),
             SavedLoaders(run.loaders),
             SavedRankState(run.mesh, run.losses),

@@ -23,7 +23,7 @@ from stoke_like.training.edit_guard import GradientEditGuard
 from stoke_like.training.loss_scale import LossScaling
 from stoke_like.training.losses import LossFunctions, LossTracker
 from stoke_like.training.norms import ParameterNorms
-from stoke_like.training.optimizer import BoundOptimizer
+from stoke_like.training.optimizer_binding import BoundOptimizer
 from stoke_like.training.update import NO_SIGNALS, StepResult, UpdateHook, Updater
 from stoke_like.training.window import Window
 from stoke_like.weights.edits import WeightEdits
@@ -60,6 +60,8 @@ class Run:
         self.undo = ExitStack()
         self.undo.callback(self._drop_hooks)
         self.why_closed: str | None = None
+        #: False for a run without an optimizer.
+        self.trains = True
 
     @functools.cached_property
     def log(self) -> Log:

@@ -4,6 +4,7 @@ The backend fills it in. The update, the checkpoints and `verify` read it, and s
 for all backends.
 """
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
@@ -63,6 +64,13 @@ class ParameterTable(Mapping[str, ParameterEntry]):
     def select(self, *, trainable_only: bool) -> list[ParameterEntry]:
         """All entries, or the trainable ones."""
         return self.trainable if trainable_only else list(self._entries.values())
+
+    def copy(self) -> "ParameterTable":
+        """A table with entries of its own, which may be given other shards."""
+        table = copy.copy(self)
+        table._entries = {name: attrs.evolve(entry) for name, entry in self.items()}
+        table.trainable = [table[entry.name] for entry in self.trainable]
+        return table
 
     def ranks_by_region(self, entries: Sequence[ParameterEntry]) -> list[RanksByRegion]:
         """Who holds what of each entry. All ranks call it together."""

@@ -3,8 +3,9 @@
 Each habit would act differently on each backend. Here it is made right, or refused.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -13,15 +14,24 @@ from torch.optim import Optimizer
 from stoke_like.errors import StokeError
 from stoke_like.parallel.parameters import ParameterTable
 from stoke_like.runtime.patching import replace
-from stoke_like.training.optimizer import BoundOptimizer
+from stoke_like.training.combined_optimizer import members_of
+from stoke_like.training.optimizer_binding import BoundOptimizer
+from stoke_like.training.optimizer_parts import Group, distinct, keeping_containers, optimizers_in
 from stoke_like.training.window import AWAITING_STEP, STEPPING, Window
 
 
 def guard_optimizer(
-    bound: BoundOptimizer, shown: Optimizer, window: Window, undo: ExitStack
+    bound: BoundOptimizer,
+    shown: Optimizer,
+    window: Window,
+    before_adding: Callable[[Optimizer, Group, list[str]], None],
+    undo: ExitStack,
 ) -> None:
-    """Guard the user's optimizer, and `shown`, the one that a backend may have put around it."""
-    optimizer, table = bound.optimizer, bound.table
+    """Guard the user's optimizers, and `shown`, the one that a backend may have put around them.
+
+    `before_adding` gets each new group with its parameters' names, and may change their shards.
+    """
+    table = bound.table
 
     def refuse_direct_step(*_: object) -> None:
         if window.phase is not STEPPING:
@@ -39,22 +49,37 @@ def guard_optimizer(
                 "window's gradients call s.zero_grads(); s.step() clears them by itself."
             )
 
-    def add_param_group(group: dict[str, Any]) -> None:
+    def add_param_group(optimizer: Optimizer, group: Group) -> None:
         names = _names(group["params"], table)
         if twice := set(names).intersection(name for names in bound.groups for name in names):
             raise ValueError(
                 f"Parameter {min(twice)!r} is in one of the optimizer's groups already."
             )
+        before_adding(optimizer, group, names)
         held = [(n, table[n].shard.master) for n in names if table[n].shard.size]
         named = "param_names" in optimizer.param_groups[0] and held
         masters = held if named else [master for _, master in held]
         type(optimizer).add_param_group(optimizer, group | {"params": masters})
         bound.groups.append(names)
+        if optimizer is not bound.optimizer:
+            bound.optimizer.param_groups.append(optimizer.param_groups[-1])
 
-    undo.enter_context(optimizer.register_step_pre_hook(refuse_direct_step))
-    for guarded in dict.fromkeys((optimizer, shown)):
-        replace(guarded, "zero_grad", zero_grad, undo)
-        replace(guarded, "add_param_group", add_param_group, undo)
+    def load_state_dict(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        with keeping_containers(optimizer):
+            return type(optimizer).load_state_dict(optimizer, *args, **kwargs)
+
+    # A wrapper's own `step` may run no hooks.
+    for optimizer in optimizers_in(bound.optimizer):
+        undo.enter_context(optimizer.register_step_pre_hook(refuse_direct_step))
+    members = members_of(bound.optimizer)
+    for optimizer in distinct([bound.optimizer, *members]):
+        for guarded in distinct(
+            [optimizer, shown] if optimizer is bound.optimizer else [optimizer]
+        ):
+            replace(guarded, "zero_grad", zero_grad, undo)
+            replace(guarded, "load_state_dict", partial(load_state_dict, optimizer), undo)
+            adding = add_param_group if optimizer in members else type(optimizer).add_param_group
+            replace(guarded, "add_param_group", partial(adding, optimizer), undo)
 
 
 def _names(given: Tensor | Iterable[Any], table: ParameterTable) -> list[str]:

@@ -1,20 +1,34 @@
-"""Whether an optimizer gives the same result when its work is divided among ranks."""
+"""How an optimizer's work may be divided among ranks, found by trying it on a few small tensors."""
 
+import contextlib
 import copy
 import enum
+import itertools
 import warnings
-from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.runtime.nests import map_tensors, tensors_in
+from stoke_like.runtime.randomness import random_state, set_random_state
+from stoke_like.training.optimizer_binding import Place, move, refuse_stray_tensors
+from stoke_like.training.optimizer_parts import (
+    MEMBERS,
+    STEP_HOOKS,
+    Group,
+    groups_in,
+    optimizers_in,
+)
+from stoke_like.training.optimizer_state import split
 
 
 class OptimizerSharding(enum.Enum):
-    """How a backend sharding the optimizer's work among the ranks."""
+    """How a backend divides the optimizer's work among the ranks."""
 
     #: Every rank updates the whole model.
     NONE = enum.auto()
@@ -37,95 +51,236 @@ _ELEMENTWISE = {
     optim.RMSprop,
     optim.Rprop,
 }
-_CAUSES = {
-    OptimizerSharding.BY_ELEMENT: (
-        "uses each parameter's shape or norm, but {backend} gives it only flat parts of them",
-        '"fairscale-oss" or "fairscale-sddp", which shard by whole parameters, or "ddp"',
-    ),
-    OptimizerSharding.BY_PARAMETER: (
-        "combines statistics of all parameters, but {backend} gives each rank only some",
-        '"ddp"',
-    ),
-}
+_BY_PARAMETER = {optim.Adafactor, optim.Muon}
+_STEPS = 8
+# The most that a trial takes of a parameter's first two dimensions, and of each later one. Some
+# optimizers treat a matrix as one only from 128 rows on.
+_WIDEST, _WIDEST_LATER = 130, 3
+
+#: Cuts a rank's part out of a sample's values, given the sample's number. None for no part.
+_Share = Callable[[int, Tensor], Tensor | None]
 
 
-def check_divisible(
+@attrs.frozen
+class _Outcome:
+    """What a trial has made of its samples."""
+
+    #: How far each one has moved.
+    moved: list[Tensor]
+    #: The state that the first pretend rank has for each, other than that with one value for each
+    #: element. None if that is more than single numbers, so that no rank could save a part of it.
+    other_state: list[str] | None
+
+    def moved_like(self, other: "_Outcome") -> bool:
+        """Whether the weights are the same, up to rounding."""
+        pairs = zip(self.moved, other.moved, strict=True)
+        return all((ours - theirs).norm() <= 1e-3 * ours.norm() for ours, theirs in pairs)
+
+
+def is_known_elementwise(optimizer: Optimizer) -> bool:
+    """Whether this is one of torch's optimizers that update each element by itself."""
+    return type(optimizer) in _ELEMENTWISE and not optimizer._optimizer_state_dict_post_hooks
+
+
+def kind_of(group: Group) -> str:
+    """What groups have in common that an optimizer treats alike, whatever their rates."""
+    options = {key: value for key, value in group.items() if key not in (*MEMBERS, "lr")}
+    return repr({k: bool(v) if isinstance(v, float) else v for k, v in sorted(options.items())})
+
+
+def groups_needing_whole(
     optimizer: Optimizer, sharding: OptimizerSharding, backend: str, device: torch.device
-) -> None:
-    """Refuse an optimizer whose updates `sharding` would change.
+) -> list[Group]:
+    """The groups whose updates or state would be wrong on the flat spans that `sharding` makes.
 
-    One that we do not know is tried on two small matrices, whole and divided.
+    Raises:
+        StokeError: The optimizer cannot be divided at all.
     """
-    if sharding is OptimizerSharding.NONE or type(optimizer) in _ELEMENTWISE:
-        return
-    name = type(optimizer).__name__
-    for group in optimizer.param_groups:
+    if sharding is OptimizerSharding.NONE or is_known_elementwise(optimizer):
+        return []
+    groups = optimizer.param_groups if sharding is OptimizerSharding.BY_ELEMENT else []
+    if type(optimizer) in _BY_PARAMETER:
+        return list(groups)
+    probe = _Probe(optimizer, device)
+    refuse_stray_tensors(optimizer, probe.twin({})[1], backend)
+    state = random_state(device)
+    try:
+        if not probe.is_divisible(backend):
+            raise StokeError(
+                f"{type(optimizer).__name__} combines statistics of all parameters, but {backend} "
+                f'gives each rank only some, which changes its updates. Pass backend="ddp", or use '
+                f"an optimizer that steps each parameter by itself, such as AdamW or Muon."
+            )
+        whole = {kind: not probe.is_elementwise(kind) for kind in set(map(kind_of, groups))}
+        return [group for group in groups if whole[kind_of(group)]]
+    finally:
+        set_random_state(state, device)
+
+
+class _Probe:
+    """Steps copies of an optimizer on the corners of some of its parameters, whole and divided."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._optimizer, self._device = optimizer, device
+        self._parameters = {id(p): p for g in optimizer.param_groups for p in g["params"]}
+        alike: dict[tuple[str, str], list[Tensor]] = {}
+        for group in optimizer.param_groups:
+            kind = kind_of(group)
+            for p in group["params"]:
+                if p.requires_grad and p.numel():
+                    alike.setdefault((kind, self._marks(p)), []).append(p)
+        #: By kind of group: the two largest of each set of parameters that it may treat alike.
+        self._samples: dict[str, list[Tensor]] = {}
+        for (kind, _), parameters in alike.items():
+            self._samples.setdefault(kind, []).extend(sorted(parameters, key=Tensor.numel)[-2:])
+
+    def _marks(self, parameter: Tensor) -> str:
+        """What an optimizer may choose its rule by: the dimensions, and flags that were set."""
+        state = self._optimizer.state.get(parameter)
+        flags = vars(parameter) | (state if isinstance(state, dict) else {})
+        return repr(
+            [parameter.ndim, {k: v for k, v in flags.items() if isinstance(v, (bool, str))}]
+        )
+
+    def is_divisible(self, backend: str) -> bool:
+        """Whether the parameters move alike when two optimizers have half of them each."""
+        samples = list(itertools.chain.from_iterable(self._samples.values()))
         try:
-            whole = _trial(optimizer, group, OptimizerSharding.NONE, device)
+            whole = self._trial(samples, [lambda _, values: values])
         except Exception as error:
             warnings.warn(
-                f"Could not try {name} on a small matrix ({error!r}). Under {backend} it is right "
-                f"only if it updates each element by itself.",
+                f"Could not try {type(self._optimizer).__name__} on a few small tensors "
+                f"({error!r}). Under {backend} it is right only if it steps each parameter by "
+                f"itself.",
                 StokeWarning,
                 stacklevel=2,
             )
-            return
-        try:
-            divided = _trial(optimizer, group, sharding, device)
-        except Exception:
-            divided = None
-        if divided is None or (divided - whole).norm() > 1e-3 * whole.norm():
-            cause, others = _CAUSES[sharding]
-            raise StokeError(
-                f"{name} {cause.format(backend=backend)}, which changes its updates. Pass backend="
-                f"{others}, or use an element-wise optimizer such as AdamW."
-            )
+            return True
+        halves: list[_Share] = [
+            lambda number, values: None if number % 2 else values,
+            lambda number, values: values if number % 2 else None,
+        ]
+        with contextlib.suppress(Exception):
+            return len(samples) < 2 or whole.moved_like(self._trial(samples, halves))
+        return False
 
+    def is_elementwise(self, kind: str) -> bool:
+        """Whether groups of this kind give the same weights and state on flat spans."""
+        samples = self._samples.get(kind, [])
+        spans: list[_Share] = [
+            lambda _, values: values.reshape(-1)[: values.numel() // 3 + 1],
+            lambda _, values: values.reshape(-1)[values.numel() // 3 + 1 :],
+        ]
+        with contextlib.suppress(Exception):
+            whole = self._trial(samples, [lambda _, values: values])
+            if whole.other_state is not None:
+                divided = self._trial(samples, spans)
+                return whole.moved_like(divided) and whole.other_state == divided.other_state
+        return False
 
-def _trial(
-    optimizer: Optimizer, group: dict[str, Any], sharding: OptimizerSharding, device: torch.device
-) -> Tensor:
-    """How far a few steps move the weights, on one pretend rank or on two."""
-    draws = torch.randn(9, 2, 4, 6, generator=torch.Generator().manual_seed(0), device="cpu")
-    start, *gradients = draws.to(device) * torch.tensor([0.1, 3.0], device=device).view(2, 1, 1)
-    weights = start.clone()
+    def _trial(self, samples: list[Tensor], ranks: list[_Share]) -> _Outcome:
+        """Make a few steps, with an optimizer for each pretend rank."""
+        generator = torch.Generator().manual_seed(0)
 
-    def share(both: Tensor) -> list[list[Tensor]]:
-        if sharding is OptimizerSharding.BY_ELEMENT:
-            return [[both[0].view(-1)[:7]], [both[0].view(-1)[7:], both[1].view(-1)]]
-        return (
-            [[both[0]], [both[1]]]
-            if sharding is OptimizerSharding.BY_PARAMETER
-            else [[both[0], both[1]]]
-        )
+        def draw() -> list[Tensor]:
+            draws = (torch.randn(_corner(p), generator=generator, device="cpu") for p in samples)
+            return [x.to(self._device) * (3.0 if n % 2 else 0.1) for n, x in enumerate(draws)]
 
-    held = [[part.data.requires_grad_() for part in parts] for parts in share(weights)]
-    ranks = [_twin(optimizer, group, parameters) for parameters in held]
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        for gradient in gradients:
+        start = draw()
+        weights = [values.clone() for values in start]
+        places = [self._places(samples, weights, share) for share in ranks]
+        twins = [self.twin(own)[0] for own in places]
+        for _ in range(_STEPS):
             # A trend, so that optimizers which estimate a step size from it do change theirs.
-            for rank, parameters, parts in zip(ranks, held, share(gradient + start), strict=True):
-                for parameter, part in zip(parameters, parts, strict=True):
-                    parameter.grad = part.clone()
-                type(rank).step(rank)
-    moved: Tensor = weights - start
-    return moved
+            gradients = [noise + values for noise, values in zip(draw(), start, strict=True)]
+            for twin, own in zip(twins, places, strict=True):
+                for sample, gradient in zip(samples, gradients, strict=True):
+                    if (place := own.get(id(sample))) and place.tensor is not None:
+                        place.tensor.grad = place.cut(gradient).clone()
+                type(twin).step(twin)
+        moved = [after - before for after, before in zip(weights, start, strict=True)]
+        held = [place.tensor for place in places[0].values() if place.tensor is not None]
+        return _Outcome(moved, _other_state(twins[0], held))
+
+    def _places(
+        self, samples: list[Tensor], weights: list[Tensor], share: _Share
+    ) -> dict[int, Place]:
+        """One pretend rank's tensors, which are views of `weights`."""
+        places = {}
+        for number, (sample, values) in enumerate(zip(samples, weights, strict=True)):
+
+            def cut(whole: Tensor, number: int = number) -> Any:
+                return share(number, whole[tuple(map(slice, _corner(whole)))])
+
+            if (part := cut(values)) is not None and part.numel():
+                tensor = torch.nn.Parameter(part.data)
+                vars(tensor).update(vars(sample))
+                places[id(sample)] = Place(sample.shape, tensor, cut)
+        return places
+
+    def twin(self, places: dict[int, Place]) -> tuple[Optimizer, list[str]]:
+        """A copy that holds only `places`, and the strays that `move` reports."""
+        twin = _copy_of(self._optimizer, self._parameters)
+        for each in optimizers_in(twin):
+            # State such as Adafactor's has a shape of its own, and cannot be cut to a corner.
+            for key, parameter in self._parameters.items():
+                shapes = {t.shape for t in tensors_in(each.state.get(parameter)) if t.ndim}
+                if key in places and shapes - {parameter.shape}:
+                    del each.state[parameter]
+        nothing = {key: Place(p.shape, None, torch.clone) for key, p in self._parameters.items()}
+        strays = move(twin, nothing | places)
+        for group in groups_in(twin):
+            # A warm-up may have set the rate to nothing.
+            if isinstance(group.get("lr"), float):
+                group["lr"] = max(group["lr"], 1e-2)
+        # A schedule-free optimizer refuses to step until it is told to train.
+        if places and callable(train := getattr(type(twin), "train", None)):
+            train(twin)
+        return twin, strays
 
 
-def _twin(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Optimizer:
-    options = copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
-    # A warm-up may have set the rate to nothing.
-    if isinstance(options.get("lr"), float):
-        options["lr"] = max(options["lr"], 1e-2)
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer))
-    vars(twin).update(
-        param_groups=[options | {"params": parameters}],
-        state=defaultdict(dict),
-        _optimizer_step_pre_hooks={},
-        _optimizer_step_post_hooks={},
-    )
-    # A schedule-free optimizer refuses to step until it is told to train.
-    if callable(train := getattr(type(twin), "train", None)):
-        train(twin)
+def _corner(tensor: Tensor) -> list[int]:
+    """The shape of the part of a parameter that a trial takes."""
+    return [min(n, _WIDEST if dim < 2 else _WIDEST_LATER) for dim, n in enumerate(tensor.shape)]
+
+
+def _copy_of(optimizer: Optimizer, parameters: dict[int, Tensor]) -> Optimizer:
+    """A copy without step hooks, which shares the parameters and all else that is as large.
+
+    `copy.deepcopy` would drop every attribute that torch does not know of.
+    """
+    originals = optimizers_in(optimizer)
+    shapes = {parameter.shape for parameter in parameters.values() if parameter.numel() > 1}
+    memo: dict[int, Any] = {id(each): object.__new__(type(each)) for each in originals}
+    held = tensors_in([list(vars(each).values()) for each in originals])
+    memo |= parameters | {id(tensor): tensor for tensor in held if tensor.shape in shapes}
+    for each in originals:
+        attributes = vars(memo[id(each)])
+        for name, value in vars(each).items():
+            # A scheduler puts its own `step` on the object, and that calls the original's.
+            if name == "step":
+                continue
+            attributes[name] = {} if name in STEP_HOOKS else value
+            if name not in STEP_HOOKS and not isinstance(value, torch.nn.Module):
+                with contextlib.suppress(Exception):
+                    attributes[name] = copy.deepcopy(value, memo)
+    twin: Optimizer = memo[id(optimizer)]
     return twin
+
+
+def _other_state(twin: Optimizer, held: list[Tensor]) -> list[str] | None:
+    """See `_Outcome.other_state`."""
+    entries = split(twin, {id(tensor): str(n) for n, tensor in enumerate(held)}).entries
+
+    def others(tensor: Tensor, value: Any) -> Iterator[Any]:
+        for item in value.values() if isinstance(value, dict) else [value]:
+            if not (isinstance(item, Tensor) and item.shape == tensor.shape):
+                yield item
+
+    found = [
+        [item for entry in entries.get(str(n), []) for item in others(tensor, entry.value)]
+        for n, tensor in enumerate(held)
+    ]
+    if any(tensor.numel() > 1 for tensor in tensors_in(found)):
+        return None
+    return [repr(map_tensors(Tensor.tolist, items)) for items in found]

@@ -2,7 +2,7 @@
 
 import enum
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -91,6 +91,8 @@ class Window:
         self._in_backend = 0
         self._saved: SavedGradients | None = None
         self._is_final = self._counts_batches = False
+        #: While the optimizer steps: the indices of the trainable parameters that no rank has used.
+        self.unused: Collection[int] = ()
         #: The answer to the update's message, if making the gradients final has sent it.
         self._totals: Totals | None = None
         #: Whether an edit that is accepted in one window could be refused in a later one.
@@ -373,6 +375,7 @@ class Window:
         if self._saved:
             self._saved.add_to(self._masters)
         # Without a gradient the optimizer leaves a parameter alone. With zeros it would decay.
+        self.unused = totals.unused
         for index in totals.unused:
             self._masters[index].grad = None
         factor = self._weighting.gradient_to_weighted_sum(self._scaling.value) / totals.weight

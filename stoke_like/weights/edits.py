@@ -18,7 +18,6 @@ from torch.optim import Optimizer
 
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.parameters import ParameterEntry, ParameterTable
-from stoke_like.runtime.patching import do_nothing
 from stoke_like.training.update import NO_SIGNALS, Signal, StepResult, UpdateHook
 from stoke_like.weights.masters import MasterWriter
 from stoke_like.weights.replicas import ReplicaCheck
@@ -95,7 +94,9 @@ class WatchedEdits(WeightEdits, abc.ABC):
         self._updates = 0
         #: Whether the optimizer's step is running.
         self.in_step = False
-        self._keep_own_hook_last: Callable[[], None] = do_nothing
+        self._keep_own_hooks_last: list[Callable[[], None]] = []
+        #: What else each `settle` calls, to refuse an edit that cannot be carried over.
+        self.checks: list[Callable[[], None]] = []
         separate = [e for e in self._table.trainable if e.shard.master is not e.parameter]
         self._masters = [self._watch_master(entry) for entry in separate if entry.shard.size]
         #: Whether, on any rank, the optimizer holds something else than the model's parameters.
@@ -106,6 +107,8 @@ class WatchedEdits(WeightEdits, abc.ABC):
             self.settle()
 
     def settle(self) -> None:
+        for check in self.checks:
+            check()
         self._settle_model()
         if self.take_master_edits():
             self.publish("an edit of the optimizer's parameters")
@@ -151,11 +154,12 @@ class WatchedEdits(WeightEdits, abc.ABC):
         handle = optimizer.register_step_pre_hook(lambda *_: self._settle_model())
         self._homes.undo.enter_context(handle)
         hooks: Any = optimizer._optimizer_step_pre_hooks
-        self._keep_own_hook_last = partial(hooks.move_to_end, handle.id)
+        self._keep_own_hooks_last.append(partial(hooks.move_to_end, handle.id))
 
     def before_step(self) -> None:
         self.in_step = True
-        self._keep_own_hook_last()
+        for move_to_end in self._keep_own_hooks_last:
+            move_to_end()
 
     def after_step(self) -> None:
         self.in_step = False

@@ -3,20 +3,25 @@
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
 
 from stoke_like.runtime.patching import replace
 from stoke_like.weights.edits import WatchedEdits
+from stoke_like.weights.owner_step import OwnerStep
 
 # A rank that holds no weights cannot see that these have moved them.
 _ALWAYS_MOVE = ("train", "eval")
 
 
 def follow_own_methods(
-    optimizer: Optimizer, shown: Optimizer, edits: WatchedEdits, undo: ExitStack
+    optimizer: Optimizer,
+    shown: Optimizer,
+    edits: WatchedEdits,
+    owners: OwnerStep | None,
+    undo: ExitStack,
 ) -> None:
     """Make the model follow the masters after each public method that `Optimizer` lacks.
 
@@ -31,10 +36,11 @@ def follow_own_methods(
         edits.settle()
         running = True
         try:
-            result = method(*args, **kwargs)
+            with owners.using_copies() if owners else nullcontext():
+                result = method(*args, **kwargs)
         finally:
             running = False
-        if edits.take_optimizers_edits() or name in _ALWAYS_MOVE:
+        if edits.take_optimizers_edits() or owners or name in _ALWAYS_MOVE:
             edits.publish(f"optimizer.{name}()")
         return result
 

@@ -267,11 +267,8 @@ class Signed(torch.optim.Optimizer):
 
 
 @case(
-    adafactor=dict(kind=torch.optim.Adafactor),
     own_with_norms=dict(kind=Lars),
     own_elementwise=dict(kind=Signed),
 )
 def optimizers_that_need_whole_parameters(job, kind):
-    splits = job.info.stage and job.backend not in ("fairscale-oss", "fairscale-sddp")
-    with job.refused_if(splits and kind is not Signed, kind.__name__, "fairscale-oss", at="Stoke"):
-        job.compare(optimizer=lambda model: kind(model.parameters(), lr=0.02))
+    job.compare(optimizer=lambda model: kind(model.parameters(), lr=0.02))

@@ -20,15 +20,13 @@ class Checker(contextlib.ExitStack):
         self._ranks = {}
 
     def check(self, draw, folder):
-        """Fail unless each rank sees what plain torch sees, up to a refusal that is predicted."""
+        """Fail unless each rank sees what plain torch sees."""
         expected, labels = PlainRun(draw).run(), set()
         for number, leg in enumerate(draw.legs):
             if leg.backend == "single":
                 results = [on_stoke.run_leg(draw, number, folder)]
             else:
                 results = self._ranks_for(leg).call(on_stoke.run_leg, draw, number, folder)
-            if draw.refusal(leg):
-                return
             for rank, seen in enumerate(results):
                 assert list(seen) == list(results[0]), "The ranks have updated at different steps."
                 for label, value in seen.items():

@@ -124,16 +124,6 @@ class Draw:
     def events_at(self, step, after):
         return [event for event in self.events if (event.step, event.after) == (step, after)]
 
-    def refusal(self, leg):
-        """The words of the documented error with which `Stoke(...)` must refuse a leg, if any."""
-        splits = BACKENDS[leg.backend].stage and leg.backend not in (
-            "fairscale-oss",
-            "fairscale-sddp",
-        )
-        return (
-            ("Adafactor", "fairscale-oss") if splits and self.loop.optimizer == "adafactor" else ()
-        )
-
 
 class _Dice(random.Random):
     def chance(self, probability=0.3):

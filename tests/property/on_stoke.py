@@ -48,10 +48,6 @@ def run_leg(draw, number, folder):
     leg = draw.legs[number]
     with warnings.catch_warnings(), Job(leg.backend, folder) as job:
         warnings.simplefilter("error", sl.StokeWarning)
-        if words := draw.refusal(leg):
-            with job.refused(*words):
-                LegRun(draw, number, job)
-            return None
         return LegRun(draw, number, job).run()
 
 

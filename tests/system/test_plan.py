@@ -29,6 +29,8 @@ REAL_RUNS = {
         *(f"{name}:fp32:momentum:half_frozen" for name in ("ddp", "fsdp2", "deepspeed-zero3")),
         *(f"fairscale-{name}:fp32:adam:uneven" for name in ("oss", "sddp")),
         *(f"deepspeed-zero{stage}:deepspeed_fp16:adam:plain" for stage in range(4)),
+        *(f"{name}:fp32:muon:plain" for name in ("fsdp2", "fairscale-oss", "deepspeed-zero2")),
+        "deepspeed-zero3:fp32:adafactor:uneven",
         "ddp:apex_O2:sgd:plain",
         "ddp:fp32:sgd:mostly_frozen_bf16",
         "fsdp2:fp32:sgd:bf16_base",
@@ -39,6 +41,8 @@ OPTIMIZERS = {
     "adam": lambda model: torch.optim.Adam(model.parameters(), 1e-3),
     "sgd": lambda model: torch.optim.SGD(model.parameters(), 1e-3),
     "momentum": lambda model: torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9),
+    "muon": lambda model: torch.optim.Muon(model.parameters(), ns_steps=1),
+    "adafactor": lambda model: torch.optim.Adafactor(model.parameters()),
 }
 WIDTH = 256
 

@@ -94,9 +94,8 @@ class DeepSpeed(Backend):
     def update(self, apply: Callable[[], None]) -> None:
         self._apply, self._stepped = apply, 0
         # For its monitors.
-        self._engines_optimizer.param_groups[0]["lr"] = self._optimizer.param_groups[0].get(
-            "lr", 0.0
-        )
+        for group in self._optimizer.param_groups[:1]:
+            self._engines_optimizer.param_groups[0]["lr"] = group.get("lr", 0.0)
         try:
             self.engine.step()
         finally:

@@ -33,6 +33,8 @@ class Loading:
     extras: Any
     #: Warnings for the user, about what does not carry over.
     notes: list[str] = attrs.Factory(list)
+    #: Whether the stored optimizer is this run's, so that its state and schedule are loaded.
+    optimizer_fits: bool = False
     _wanted: list[tuple[str, Region, Tensor]] = attrs.Factory(list)
     _afterwards: list[Callable[[], object]] = attrs.Factory(list)
 

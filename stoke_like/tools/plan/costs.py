@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from stoke_like.catalog import BACKENDS, LARGEST_ZERO_BUCKET
-from stoke_like.tools.plan.job import Job
+from stoke_like.catalog import BACKENDS, LARGEST_ZERO_BUCKET, OWNER_BUCKET_BYTES
+from stoke_like.tools.plan.job import WHOLE_STATE, Job
 
 # Elements: the libraries' own defaults.
 _ZERO0_BUCKET = 500_000_000
@@ -204,6 +204,27 @@ COSTS: dict[str, Callable[[Job], Cost]] = {
 _COSTS_BY_STAGE = (_replicated, _zero1, _zero2, _fsdp2)
 
 
+def _with_owners(cost: Cost, job: Job) -> Cost:
+    """An owner keeps a copy of its tensors and all their state, and gets their whole gradients.
+
+    For each update the weights and the gradients go to the owners, and the weights come back.
+    """
+    owned, share = job.most_owned, job.whole_elements / job.ranks
+    messages = 2 * min(OWNER_BUCKET_BYTES, 4 * job.ring_share * owned)
+    return replace(
+        cost,
+        optimizer=cost.optimizer + 4 * owned + WHOLE_STATE[job.optimizer] * (owned - share),
+        transient=max(cost.transient, 4 * owned + messages),
+        sent=cost.sent + job.ring_share * (8 * share + 4 * owned),
+    )
+
+
 def cost_of(backend: str, job: Job) -> Cost:
     """Return a backend's cost. One that is not in `COSTS` gets a typical cost for its stage."""
-    return COSTS.get(backend, _COSTS_BY_STAGE[BACKENDS[backend].stage])(job)
+    function = COSTS.get(backend, _COSTS_BY_STAGE[BACKENDS[backend].stage])
+    cost = function(job)
+    if job.optimizer == "none":
+        # ZeRO stage 3 makes room for its gradients at the start.
+        return replace(cost, gradients=cost.gradients if function is _zero3 else 0, sent=0)
+    cuts_tensors = BACKENDS[backend].stage and function not in (_oss, _sddp)
+    return _with_owners(cost, job) if cuts_tensors and job.whole_elements else cost

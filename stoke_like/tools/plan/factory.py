@@ -58,6 +58,7 @@ def sizes_of(module: nn.Module) -> Model:
     frozen = [p for p in module.parameters() if not p.requires_grad]
     units = choose_units(module, FSDP2Config()).values()
     blocks = [sum(p.numel() for p in unit.parameters()) for unit in units]
+    inside = {p for unit in units or [module] for p in unit.parameters()}
     return Model(
         trainable=sum(tensors),
         block=max(blocks, default=0),
@@ -70,4 +71,5 @@ def sizes_of(module: nn.Module) -> Model:
             p.requires_grad and p.dtype in SIXTEEN_BITS for p in module.parameters()
         ),
         tensors=tensors,
+        matrices=tuple(p.numel() for p in inside if p.requires_grad and p.ndim == 2),
     )

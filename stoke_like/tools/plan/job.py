@@ -1,13 +1,17 @@
 """The model and the run that are planned for."""
 
 import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from stoke_like.catalog import PRECISIONS
 
-#: Bytes of state for each trained element.
+#: Bytes of state for each element that is stepped by itself. Muon leaves those to AdamW.
 OPTIMIZERS = {"adam": 8, "adamw": 8, "momentum": 4, "rmsprop": 4, "adagrad": 4, "sgd": 0}
+OPTIMIZERS |= {"muon": 8, "lamb": 0, "adafactor": 0, "none": 0}
+#: Bytes of state for each element of a tensor that is stepped as a whole.
+WHOLE_STATE = {"muon": 4, "lamb": 8, "adafactor": 0}
 #: Where only a count is known, the model is taken to be this many equal blocks.
 ASSUMED_BLOCKS = 32
 
@@ -29,6 +33,8 @@ class Model:
     trains_16_bits: bool = False
     #: Each trainable tensor, where they are known.
     tensors: tuple[int, ...] = ()
+    #: Those that Muon is for: the matrices in the blocks.
+    matrices: tuple[int, ...] = ()
 
     @classmethod
     def of_count(cls, count: int) -> "Model":
@@ -50,6 +56,8 @@ class Job:
     precision: str
     optimizer: str
     micro_batches: int = 1
+    #: How many weight averages it keeps.
+    averages: int = 0
 
     @property
     def half_model(self) -> bool:
@@ -85,9 +93,26 @@ class Job:
         return 2 if self.mixed else (4 * model.trainable + self.frozen_bytes) / model.total
 
     @property
-    def state_bytes(self) -> int:
-        """The bytes of optimizer state for each trained element."""
-        return OPTIMIZERS[self.optimizer]
+    def whole_tensors(self) -> tuple[int, ...]:
+        """The sizes of the tensors that the optimizer steps as a whole, where they are known."""
+        if self.optimizer not in WHOLE_STATE:
+            return ()
+        return self.model.matrices if self.optimizer == "muon" else self.model.tensors
+
+    @property
+    def whole_elements(self) -> int:
+        """The elements of `whole_tensors`. Of a model that is only a count, all or none."""
+        is_count = self.optimizer in WHOLE_STATE and not self.model.tensors
+        return self.model.trainable if is_count else sum(self.whole_tensors)
+
+    @property
+    def state_bytes(self) -> float:
+        """The bytes of optimizer state and of averages for each trained element, in the mean."""
+        whole = self.whole_elements / self.model.trainable
+        state = (1 - whole) * OPTIMIZERS[self.optimizer] + whole * WHOLE_STATE.get(
+            self.optimizer, 0
+        )
+        return state + 4 * self.averages
 
     @property
     def ring_share(self) -> float:
@@ -96,14 +121,22 @@ class Job:
 
     @cached_property
     def owned(self) -> list[list[int]]:
-        """The sizes of the tensors that each rank owns under Fairscale's OSS.
+        """The sizes of the tensors that each rank owns under Fairscale's OSS."""
+        return _dealt(self.model.tensors, self.ranks)
 
-        OSS gives each tensor in turn to the rank that has least.
-        """
-        owned: list[list[int]] = [[] for _ in range(min(self.ranks, len(self.model.tensors)))]
-        loads = [(0, rank) for rank in range(len(owned))]
-        for size in self.model.tensors:
-            load, rank = loads[0]
-            owned[rank].append(size)
-            heapq.heapreplace(loads, (load + size, rank))
-        return owned
+    @cached_property
+    def most_owned(self) -> float:
+        """The elements of the rank that owns most of `whole_tensors`."""
+        dealt = _dealt(sorted(self.whole_tensors, reverse=True), self.ranks)
+        return max(map(sum, dealt), default=self.whole_elements / self.ranks)
+
+
+def _dealt(sizes: Sequence[int], ranks: int) -> list[list[int]]:
+    """Give each size in turn to the rank that has least."""
+    owned: list[list[int]] = [[] for _ in range(min(ranks, len(sizes)))]
+    loads = [(0, rank) for rank in range(len(owned))]
+    for size in sizes:
+        load, rank = loads[0]
+        owned[rank].append(size)
+        heapq.heapreplace(loads, (load + size, rank))
+    return owned

@@ -15,8 +15,11 @@ from torch.nn.modules.dropout import _DropoutNd
 from stoke_like.model.widening import SIXTEEN_BITS
 from stoke_like.stoke import Stoke
 from stoke_like.tools.verify.evaluations import after_call, before_call
+from stoke_like.tools.verify.exact_steps import WithoutRounding
 from stoke_like.tools.verify.records import Evaluation, History, Snapshot
 from stoke_like.tools.verify.sketches import is_dense, moments, sketch, values_of
+from stoke_like.training.combined_optimizer import members_of
+from stoke_like.training.optimizer_probe import is_known_elementwise
 from stoke_like.training.update import Signal, StepResult, UpdateHook
 
 # A gradient this far below the typical one is rounding, in 32 bits and in 16.
@@ -71,6 +74,7 @@ class Observer(UpdateHook):
         self._noisy: dict[str, dict[tuple[int, int], int]] = {}
         self._rates: list[float] = []
         self._skipped = 0
+        self._around_step = contextlib.ExitStack()
         #: The calls under way, outermost first. The one being recorded has its random state.
         self._calls: list[tuple[Evaluation, int] | None] = []
         self.updates = 0
@@ -141,11 +145,20 @@ class Observer(UpdateHook):
         if not self.is_recording:
             return
         optimizer = self._run.user_optimizer
+        members = members_of(optimizer)
         with self._clock.stopped():
             self._rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
             # SGD leaves rounding as small as it is.
-            if not isinstance(optimizer, torch.optim.SGD):
+            if not all(isinstance(member, torch.optim.SGD) for member in members):
                 self._count_noise()
+        if not all(map(is_known_elementwise, members)):
+            exact = self._around_step.enter_context(WithoutRounding(optimizer))
+            self._around_step.callback(
+                lambda: exact.is_active and self.history.traits.add("unrounded")
+            )
+
+    def after_step(self) -> None:
+        self._around_step.close()
 
     def _count_noise(self) -> None:
         shards = {name: entry.shard for name, entry in self._run.table.items()}

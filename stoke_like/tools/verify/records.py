@@ -104,7 +104,7 @@ class History:
     precision: str
     sizes: dict[str, int]
     snapshots: list[Snapshot] = attrs.Factory(list)
-    #: What bears on a comparison: keys of `comparison.CAUSES`.
+    #: What bears on a comparison: keys of `comparison.CAUSES`, and "unrounded".
     traits: set[str] = attrs.Factory(set)
     #: Whether any part of the forward is in 16 bits.
     has_16_bits: bool = False

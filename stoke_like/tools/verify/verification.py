@@ -245,6 +245,11 @@ class Verification:
             counts = " and ".join(str(history.updates) for history in histories)
             why = "The script ended early" if reference.record.ended else "Not every Stoke kept up"
             notes.append(f"{why}: {counts} of {counted(task.steps, 'update')} were compared.")
+        if any("unrounded" in history.traits for history in histories):
+            notes.append(
+                "The optimizer iterates in bfloat16, which magnifies rounding. It ran in fp32 "
+                "here, so that a small fault cannot hide in that noise."
+            )
         if withheld := sorted(set().union(*(r.withheld for r in self._records.values()))):
             notes.append(f"Kept from your files: {', '.join(withheld)}.")
         return notes

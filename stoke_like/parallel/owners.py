@@ -1,0 +1,137 @@
+"""Giving each sharded matrix an owner, and moving its values between the shards and that rank."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stoke_like.catalog import OWNER_BUCKET_BYTES
+from stoke_like.parallel.communicator import Communicator, as_bytes
+from stoke_like.parallel.parameters import ParameterEntry
+from stoke_like.parallel.regions import Region
+
+#: Gives a contiguous tensor by a parameter's name: this rank's shard of it, or the owner's whole.
+TensorOf = Callable[[str], Tensor]
+
+
+class _Transfer(NamedTuple):
+    """Consecutive bytes of a parameter, which one rank holds in its shard."""
+
+    name: str
+    holder: int
+    owner: int
+    #: Where they start in the holder's shard, and in the whole parameter.
+    in_shard: int
+    in_whole: int
+    size: int
+
+
+@attrs.define
+class _Bucket:
+    """The transfers of one collective in which this rank takes part, and each rank's bytes."""
+
+    held: list[int]
+    owned: list[int]
+    transfers: list[_Transfer] = attrs.Factory(list)
+
+
+class Owners:
+    """The owners of some parameters among `ranks`, which are the mesh's `shard` axis.
+
+    `loads` counts the elements that each rank owns. Several `Owners` may share it. All ranks call
+    each method together, and the caller opens the `call`.
+    """
+
+    def __init__(self, ranks: Communicator, loads: list[int]) -> None:
+        self._ranks, self._loads = ranks, loads
+        self._buckets: list[_Bucket] = []
+        #: The transfers from this rank to itself.
+        self._local: list[_Transfer] = []
+
+    def assign(self, entries: Sequence[ParameterEntry]) -> list[ParameterEntry]:
+        """Give each entry to the rank that owns least, largest first. Returns this rank's."""
+        regions = self._ranks.gather_objects([entry.shard.region for entry in entries])
+        own = []
+        for index in sorted(range(len(entries)), key=lambda i: -entries[i].shape.numel()):
+            entry, held = entries[index], [of_rank[index] for of_rank in regions]
+            owner = min(range(len(held)), key=lambda r: (self._loads[r], -held[r].size))
+            self._loads[owner] += entry.shape.numel()
+            own += [entry] if owner == self._ranks.rank else []
+            for holder, region in enumerate(held):
+                self._plan(entry, region, holder, owner)
+        return own
+
+    def to_owners(self, shard_of: TensorOf, whole_of: TensorOf, device: torch.device) -> None:
+        """Copy every rank's shards into the owners' whole tensors, all of which are on `device`."""
+        self._exchange(shard_of, whole_of, device, inwards=True)
+
+    def to_shards(self, shard_of: TensorOf, whole_of: TensorOf, device: torch.device) -> None:
+        """The reverse of `to_owners`."""
+        self._exchange(shard_of, whole_of, device, inwards=False)
+
+    def _plan(self, entry: ParameterEntry, region: Region, holder: int, owner: int) -> None:
+        width, in_shard = entry.shard.master.element_size(), 0
+        for span in region.spans():
+            for offset in range(0, span.size * width, OWNER_BUCKET_BYTES):
+                size = min(OWNER_BUCKET_BYTES, span.size * width - offset)
+                in_whole = span.start * width + offset
+                self._add(_Transfer(entry.name, holder, owner, in_shard, in_whole, size))
+                in_shard += size
+
+    def _add(self, transfer: _Transfer) -> None:
+        holder, owner, size, ranks = transfer.holder, transfer.owner, transfer.size, self._ranks
+        if holder == owner:
+            self._local += [transfer] if owner == ranks.rank else []
+            return
+        fitting = (
+            b
+            for b in self._buckets
+            if max(b.held[holder], b.owned[owner]) + size <= OWNER_BUCKET_BYTES
+        )
+        if (bucket := next(fitting, None)) is None:
+            self._buckets.append(bucket := _Bucket([0] * ranks.size, [0] * ranks.size))
+        bucket.held[holder] += size
+        bucket.owned[owner] += size
+        if ranks.rank in (holder, owner):
+            bucket.transfers.append(transfer)
+
+    def _exchange(
+        self, shard_of: TensorOf, whole_of: TensorOf, device: torch.device, *, inwards: bool
+    ) -> None:
+        def in_shard(transfer: _Transfer) -> Tensor:
+            return as_bytes(shard_of(transfer.name)).narrow(0, transfer.in_shard, transfer.size)
+
+        def in_whole(transfer: _Transfer) -> Tensor:
+            return as_bytes(whole_of(transfer.name)).narrow(0, transfer.in_whole, transfer.size)
+
+        for transfer in self._local:
+            shard, whole = in_shard(transfer), in_whole(transfer)
+            whole.copy_(shard) if inwards else shard.copy_(whole)
+        for bucket in self._buckets:
+            # By the rank at the other end.
+            shards: list[list[Tensor]] = [[] for _ in bucket.held]
+            wholes: list[list[Tensor]] = [[] for _ in bucket.held]
+            for transfer in bucket.transfers:
+                if transfer.holder == self._ranks.rank:
+                    shards[transfer.owner].append(in_shard(transfer))
+                else:
+                    wholes[transfer.holder].append(in_whole(transfer))
+            sources, targets = (shards, wholes) if inwards else (wholes, shards)
+            self._all_to_all(sources, targets, device)
+
+    def _all_to_all(
+        self, sources: list[list[Tensor]], targets: list[list[Tensor]], device: torch.device
+    ) -> None:
+        """Send each rank its list of byte vectors, and fill its other list with what it sends."""
+        out_sizes, in_sizes = (
+            [sum(map(len, of_rank)) for of_rank in x] for x in (sources, targets)
+        )
+        received = torch.empty(sum(in_sizes), dtype=torch.uint8, device=device)
+        sent = torch.cat([received[:0], *(part for of_rank in sources for part in of_rank)])
+        dist.all_to_all_single(received, sent, in_sizes, out_sizes, self._ranks.group_for(sent))
+        parts = [part for of_rank in targets for part in of_rank]
+        if parts:
+            torch._foreach_copy_(parts, received.split([len(part) for part in parts]))
