@@ -16,6 +16,7 @@ HERE = Path(__file__).parent
 TITLES = {
     "one-process": "One process: time per micro-step",
     "backends": "Several ranks: time per update",
+    "muon": "Muon with AdamW on several ranks: time per update",
     "memory": "Several ranks: peak memory",
     "checkpoints": "Checkpoints under FSDP2: time",
 }
@@ -36,6 +37,8 @@ def measure(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
         # Beside the checkout, since the system's temporary folder may be in memory.
         with tempfile.TemporaryDirectory(dir=HERE.parent) as folder:
             return run([*launch, str(HERE / "checkpoints.py"), folder])
+    if part == "muon":
+        return run([*launch, str(HERE / "muon.py")])
     flags = ["--memory"] if part == "memory" else []
     env = {"MALLOC_MMAP_THRESHOLD_": "16384"} if flags else {}
     script = str(HERE / "backends.py")

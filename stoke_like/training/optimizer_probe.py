@@ -25,6 +25,7 @@ from stoke_like.training.optimizer_parts import (
     optimizers_in,
 )
 from stoke_like.training.optimizer_state import split
+from stoke_like.training.shape_watch import ShapeWatch
 
 
 class OptimizerSharding(enum.Enum):
@@ -53,6 +54,8 @@ _ELEMENTWISE = {
 }
 _BY_PARAMETER = {optim.Adafactor, optim.Muon}
 _STEPS = 8
+# How much the gradients grow in each step of a trial. The second reaches any limit on their norm.
+_GAINS = (1.0, 8.0)
 # The most that a trial takes of a parameter's first two dimensions, and of each later one. Some
 # optimizers treat a matrix as one only from 128 rows on.
 _WIDEST, _WIDEST_LATER = 130, 3
@@ -70,6 +73,8 @@ class _Outcome:
     #: The state that the first pretend rank has for each, other than that with one value for each
     #: element. None if that is more than single numbers, so that no rank could save a part of it.
     other_state: list[str] | None
+    #: Whether the optimizer has looked at a shape, or at a statistic of several elements.
+    saw_whole: bool
 
     def moved_like(self, other: "_Outcome") -> bool:
         """Whether the weights are the same, up to rounding."""
@@ -103,13 +108,15 @@ def groups_needing_whole(
         return list(groups)
     probe = _Probe(optimizer, device)
     refuse_stray_tensors(optimizer, probe.twin({})[1], backend)
-    state = random_state(device)
+    state, drawn_by = random_state(device), "cuda" if device.type == "cuda" else "torch"
     try:
         if not probe.is_divisible(backend):
+            is_random = not torch.equal(random_state(device)[drawn_by], state[drawn_by])
+            cause = "draws random numbers" if is_random else "combines statistics of all parameters"
             raise StokeError(
-                f"{type(optimizer).__name__} combines statistics of all parameters, but {backend} "
-                f'gives each rank only some, which changes its updates. Pass backend="ddp", or use '
-                f"an optimizer that steps each parameter by itself, such as AdamW or Muon."
+                f"{type(optimizer).__name__} {cause}, but {backend} gives each rank only some "
+                f'parameters, which changes its updates. Pass backend="ddp", or use an optimizer '
+                f"that steps each parameter by itself, such as AdamW or Muon."
             )
         whole = {kind: not probe.is_elementwise(kind) for kind in set(map(kind_of, groups))}
         return [group for group in groups if whole[kind_of(group)]]
@@ -146,7 +153,7 @@ class _Probe:
         """Whether the parameters move alike when two optimizers have half of them each."""
         samples = list(itertools.chain.from_iterable(self._samples.values()))
         try:
-            whole = self._trial(samples, [lambda _, values: values])
+            whole = {gain: self._trial(samples, [_all], gain) for gain in _GAINS}
         except Exception as error:
             warnings.warn(
                 f"Could not try {type(self._optimizer).__name__} on a few small tensors "
@@ -161,7 +168,9 @@ class _Probe:
             lambda number, values: values if number % 2 else None,
         ]
         with contextlib.suppress(Exception):
-            return len(samples) < 2 or whole.moved_like(self._trial(samples, halves))
+            return len(samples) < 2 or all(
+                whole[gain].moved_like(self._trial(samples, halves, gain)) for gain in _GAINS
+            )
         return False
 
     def is_elementwise(self, kind: str) -> bool:
@@ -172,13 +181,13 @@ class _Probe:
             lambda _, values: values.reshape(-1)[values.numel() // 3 + 1 :],
         ]
         with contextlib.suppress(Exception):
-            whole = self._trial(samples, [lambda _, values: values])
-            if whole.other_state is not None:
+            whole = self._trial(samples, [_all])
+            if whole.other_state is not None and not whole.saw_whole:
                 divided = self._trial(samples, spans)
                 return whole.moved_like(divided) and whole.other_state == divided.other_state
         return False
 
-    def _trial(self, samples: list[Tensor], ranks: list[_Share]) -> _Outcome:
+    def _trial(self, samples: list[Tensor], ranks: list[_Share], gain: float = 1.0) -> _Outcome:
         """Make a few steps, with an optimizer for each pretend rank."""
         generator = torch.Generator().manual_seed(0)
 
@@ -190,17 +199,19 @@ class _Probe:
         weights = [values.clone() for values in start]
         places = [self._places(samples, weights, share) for share in ranks]
         twins = [self.twin(own)[0] for own in places]
-        for _ in range(_STEPS):
+        watch = ShapeWatch()
+        for step in range(_STEPS):
             # A trend, so that optimizers which estimate a step size from it do change theirs.
             gradients = [noise + values for noise, values in zip(draw(), start, strict=True)]
             for twin, own in zip(twins, places, strict=True):
                 for sample, gradient in zip(samples, gradients, strict=True):
                     if (place := own.get(id(sample))) and place.tensor is not None:
-                        place.tensor.grad = place.cut(gradient).clone()
-                type(twin).step(twin)
+                        place.tensor.grad = place.cut(gradient) * gain**step
+                with watch:
+                    type(twin).step(twin)
         moved = [after - before for after, before in zip(weights, start, strict=True)]
         held = [place.tensor for place in places[0].values() if place.tensor is not None]
-        return _Outcome(moved, _other_state(twins[0], held))
+        return _Outcome(moved, _other_state(twins[0], held), watch.saw_whole)
 
     def _places(
         self, samples: list[Tensor], weights: list[Tensor], share: _Share
@@ -230,13 +241,18 @@ class _Probe:
         nothing = {key: Place(p.shape, None, torch.clone) for key, p in self._parameters.items()}
         strays = move(twin, nothing | places)
         for group in groups_in(twin):
-            # A warm-up may have set the rate to nothing.
-            if isinstance(group.get("lr"), float):
-                group["lr"] = max(group["lr"], 1e-2)
+            # A warm-up may have set these to nothing, and LARS adapts only where there is decay.
+            for key in ("lr", "weight_decay"):
+                if isinstance(group.get(key), (int, float)):
+                    group[key] = max(group[key], 1e-2)
         # A schedule-free optimizer refuses to step until it is told to train.
         if places and callable(train := getattr(type(twin), "train", None)):
             train(twin)
         return twin, strays
+
+
+def _all(_: int, values: Tensor) -> Tensor:
+    return values
 
 
 def _corner(tensor: Tensor) -> list[int]:

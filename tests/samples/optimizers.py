@@ -48,7 +48,7 @@ class PreciseMuon(Optimizer):
                 if group["orthogonal"]:
                     x = x / x.norm().clamp(min=1e-7)
                     for _ in range(4):
-                        x = 1.5 * x - 0.5 * x @ x.T @ x
+                        x = 1.5 * x - 0.5 * x @ x.mT @ x
                 p.sub_(x, alpha=group["lr"])
 
 

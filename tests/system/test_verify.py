@@ -43,6 +43,16 @@ def test_stale_weights_in_an_evaluation_after_the_last_update(verify, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_muons_rounding_is_no_fault_and_hides_none(capsys):
+    script = str(PROGRAMS / "verified_muon.py")
+    status = main(["verify", "--backends", "ddp,fsdp2", "--steps", "6", "--json", script, "ddp"])
+    report = json.loads(capsys.readouterr().out)
+    rows = report["backends"]
+    assert (status, rows["fsdp2"]["status"], rows["ddp"]["status"]) == (1, "agrees", "differs")
+    assert rows["fsdp2"]["difference"] < 1e-3
+    assert any("It ran in fp32 here" in note for note in report["notes"])
+
+
 def test_an_example_passes(capsys):
     example = str(ROOT / "examples" / "digits.py")
     assert main(["verify", "--backends", "fairscale-sddp", "--steps", "3", example]) == 0

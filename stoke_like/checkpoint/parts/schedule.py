@@ -144,7 +144,7 @@ class SavedSchedule(Saved):
         scheduler.load_state_dict(copy.deepcopy(self._first_schedule))
         with warnings.catch_warnings():
             # That the optimizer has not stepped yet.
-            warnings.filterwarnings("ignore", category=UserWarning, module=__name__)
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for _ in range(steps):
                 scheduler.step()
 
