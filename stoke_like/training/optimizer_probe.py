@@ -242,9 +242,9 @@ class _Probe:
         strays = move(twin, nothing | places)
         for group in groups_in(twin):
             # A warm-up may have set these to nothing, and LARS adapts only where there is decay.
-            for key in ("lr", "weight_decay"):
-                if isinstance(group.get(key), (int, float)):
-                    group[key] = max(group[key], 1e-2)
+            for option in ("lr", "weight_decay"):
+                if isinstance(group.get(option), (int, float)):
+                    group[option] = max(group[option], 1e-2)
         # A schedule-free optimizer refuses to step until it is told to train.
         if places and callable(train := getattr(type(twin), "train", None)):
             train(twin)

@@ -184,7 +184,7 @@ def owners_share_the_state_and_batch_their_messages(job):
     assert {p.ndim for p in s.optimizer.param_groups[1]["params"]} <= {1}
 
 
-@case(on_three=True, applies=only("fsdp2", "deepspeed-zero1"))
+@case(on_three=True, applies=only("fsdp2", "deepspeed-zero3"))
 def owners_keep_their_messages_within_the_bucket(job):
     replace(owners, "OWNER_BUCKET_BYTES", 64, job)
     s = job.compare(optimizer=samples.muon_with_an_elementwise_group, loss=mse)

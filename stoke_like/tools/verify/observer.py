@@ -74,7 +74,8 @@ class Observer(UpdateHook):
         self._noisy: dict[str, dict[tuple[int, int], int]] = {}
         self._rates: list[float] = []
         self._skipped = 0
-        self._around_step = contextlib.ExitStack()
+        #: The context that the optimizer's step is in.
+        self._exact: WithoutRounding | None = None
         #: The calls under way, outermost first. The one being recorded has its random state.
         self._calls: list[tuple[Evaluation, int] | None] = []
         self.updates = 0
@@ -152,13 +153,13 @@ class Observer(UpdateHook):
             if not all(isinstance(member, torch.optim.SGD) for member in members):
                 self._count_noise()
         if not all(map(is_known_elementwise, members)):
-            exact = self._around_step.enter_context(WithoutRounding(optimizer))
-            self._around_step.callback(
-                lambda: exact.is_active and self.history.traits.add("unrounded")
-            )
+            self._exact = WithoutRounding(optimizer).__enter__()
 
     def after_step(self) -> None:
-        self._around_step.close()
+        if self._exact is not None:
+            self._exact.__exit__(None, None, None)
+            self.history.traits |= {"unrounded"} if self._exact.is_active else set()
+            self._exact = None
 
     def _count_noise(self) -> None:
         shards = {name: entry.shard for name, entry in self._run.table.items()}
