@@ -27,6 +27,7 @@ from stoke_like.configs import (
 from stoke_like.data import Placement, StokeDataLoader
 from stoke_like.data.focus import FOCUS
 from stoke_like.data.in_hand import IN_HAND
+from stoke_like.data.placement import agreed_batch_size
 from stoke_like.errors import StokeError
 from stoke_like.facade.aliases import Loss, Stoke02Aliases, read_only
 from stoke_like.facade.assembly import Assembly
@@ -35,11 +36,13 @@ from stoke_like.facade.run import Run
 from stoke_like.model.frozen import FrozenModel, take_main_ranks_weights
 from stoke_like.monitoring.progress import Watched
 from stoke_like.monitoring.sinks import LogSink, sinks_for
+from stoke_like.parallel.joining import GatherOptions
 from stoke_like.status.stoke_status import StokeStatus, status_from_arguments
 from stoke_like.training.arguments import checked_losses, checked_weight
 from stoke_like.training.combined_optimizer import members_of
 from stoke_like.training.losses import LossFunctions
 from stoke_like.training.update import NOT_DUE, StepResult
+from stoke_like.weights.average import Average, Decay
 from stoke_like.weights.reading import with_whole_values
 
 T = TypeVar("T")
@@ -154,6 +157,9 @@ class Stoke(Stoke02Aliases):
         """
         run, with_gradients = self._run.require_open(), torch.is_grad_enabled()
         if with_gradients:
+            if run.swap.set_aside:
+                with run.swap.without_gradients((args, kwargs)):
+                    return self.model(*args, **kwargs)
             run.changes.check()
             run.window.count_forward()
         run.edits.settle_for_forward()
@@ -187,6 +193,7 @@ class Stoke(Stoke02Aliases):
             raise StokeError(
                 "This Stoke has optimizer=None, so it only evaluates. Give it one to train."
             )
+        run.swap.refuse("backward()")
         losses = checked_losses(loss)
         if run.loaders.unchecked:
             run.loaders.check_seeds(run.mesh.data)
@@ -251,31 +258,44 @@ class Stoke(Stoke02Aliases):
         multiprocessing_context: Any = None,
         generator: torch.Generator | None = None,
         *,
+        batch_size: int | None = None,
         prefetch_factor: int | None = 2,
         persistent_workers: bool = False,
         shard: bool | None = None,
     ) -> StokeDataLoader[T]:
         """Make a loader that gives each sample to one rank, on that rank's device.
 
-        All ranks call it together. The arguments are those of torch's `DataLoader`, but the batch
-        size is the Stoke's. A rank that runs out of samples early gets filler batches, which count
-        for nothing. The loader's position is saved in checkpoints.
+        All ranks call it together. The arguments are those of torch's `DataLoader`, but
+        `batch_size` is per rank, and by default the Stoke's. A rank that runs out of samples early
+        gets filler batches, which count for nothing. The loader's position is saved in checkpoints.
 
         `shard=False` says that each rank already has data of its own, and `shard=True` that all
         have the same. By default the loader finds out.
         """
         options = {name: value for name, value in locals().items() if name != "self"}
         run = self._run.require_open()
+        own_size = agreed_batch_size(options.pop("batch_size"), batch_sampler, run.mesh.data)
         placement = Placement(
             run.mesh.data,
-            self.batch_size,
+            own_size or self.batch_size,
             self.grad_accum,
             run.loaders.seed,
             run.backend.wants_fork_server,
         )
         loader: StokeDataLoader[T] = StokeDataLoader(placement=placement, **options)
         run.loaders.add(loader, reports=self.is_main)
+        if self.status.global_batch_size and placement.batch_size != self.batch_size:
+            run.batches.off_global_batch_size.add(loader._course)
         return loader
+
+    def add_average(self, decay: Decay) -> Average:
+        """Keep a running average of the trained weights, which starts as the weights now.
+
+        All ranks call it together. After each applied update it becomes `decay * average +
+        (1 - decay) * weights`. `decay` may be a function of the number of updates averaged so far.
+        The model has it inside `with average.applied():`, and checkpoints hold it.
+        """
+        return self._run.require_open().averages.add(decay)
 
     def add_frozen(
         self, module: nn.Module, device: torch.device | str | int | None = None
@@ -336,15 +356,21 @@ class Stoke(Stoke02Aliases):
         received: T = self._run.require_open().mesh.world.broadcast(with_whole_values(obj), src)
         return received
 
-    def gather(self, x: T) -> T:
+    def gather(self, x: T, *, pad: float | None = None, grad: bool = False) -> T:
         """All ranks' tensors joined on dimension 0, and their lists of strings or other objects.
 
-        `x` may be any nest of those. Fillers are left out.
+        `x` may be any nest of those. Fillers are left out. `pad` fills later dimensions on the
+        right, up to the widest. With `grad=True` gradients flow back to the rank that each row came
+        from, as a contrastive loss needs; without it the result is detached.
         """
+        run, options = self._run.require_open(), GatherOptions(pad, grad)
+        if grad and torch.is_grad_enabled() and run.mesh.data.size > 1:
+            run.batches.on_differentiable_gather(x)
+            run.window.expect_collective()
         filler, rows = FOCUS.for_gather(x)
         IN_HAND.warn_of_unnoticed_filler()
-        ranks = self._run.require_open().mesh.data
-        joined: T = ranks.gather(with_whole_values(x), leave_out=filler, rows=rows)
+        x = with_whole_values(x, for_gradients=grad)
+        joined: T = run.mesh.data.gather(x, options, leave_out=filler, rows=rows)
         return joined
 
     # Checkpoints. All ranks call these together, and a path may be any fsspec URL.
@@ -446,6 +472,7 @@ class Stoke(Stoke02Aliases):
             )
 
         def save() -> None:
+            run.swap.undo()  # The save may come at a loader's next batch, inside `applied()`.
             self.save(path, extras=extras() if extras else None, keep=keep)
 
         run = self._run.require_open()

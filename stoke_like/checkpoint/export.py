@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stoke_like.checkpoint.inventory import INDEX, WEIGHTS
+from stoke_like.checkpoint.parts.average import averaged_keys
 from stoke_like.checkpoint.reading import Stored
 from stoke_like.checkpoint.storage import Data, Folder
 from stoke_like.checkpoint.tensor_files import CODES, Form, lay_out, memory_of
@@ -43,11 +44,18 @@ class Export:
     Making it verifies the checksums of the files that it will read. `trainable_only` leaves out the
     frozen parameters. `peft` does too, and gives the keys that PEFT saves its default adapter
     under. `dtype` converts the floating-point tensors. A tied weight is written under each of its
-    names, as `load_state_dict` expects.
+    names, as `load_state_dict` expects. `average` is the number of a weight average to write in
+    place of the trained weights.
     """
 
     def __init__(
-        self, source: Stored, *, trainable_only: bool, peft: bool, dtype: torch.dtype | None
+        self,
+        source: Stored,
+        *,
+        trainable_only: bool,
+        peft: bool,
+        dtype: torch.dtype | None,
+        average: int | None = None,
     ) -> None:
         self._source, state = source, source.state
         #: Whether the frozen parameters are left out.
@@ -56,13 +64,14 @@ class Export:
         self.left_out: list[str] = []
         self.weights: dict[str, _Weight] = {}
         frozen = set(state["frozen"]) if self.partial else set()
+        averaged = {} if average is None else averaged_keys(state, average)
         for key, stored in state["model"].items():
             if stored not in frozen:
                 form = state["tensors"][stored]
                 kind = dtype_named(form["dtype"])
                 kind = dtype if dtype and kind.is_floating_point else kind
                 name = re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", key) if peft else key
-                self.weights[name] = _Weight(stored, kind, form["shape"])
+                self.weights[name] = _Weight(averaged.get(stored, stored), kind, form["shape"])
         origins = [weight.origin for weight in self.weights.values()]
         if state["extra_state"]:
             origins += [key for key in state["tensors"] if key.startswith("value/")]

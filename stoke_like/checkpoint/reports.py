@@ -63,6 +63,7 @@ def details(root: Folder, entry: FolderEntry, *, with_tensors: bool) -> dict[str
         "optimizer": optimizer["class"],
         "learning_rates": [_brief(g["options"].get("lr")) for g in optimizer["groups"]],
         "scheduler": state["scheduler"] and state["scheduler"]["class"],
+        "averages": [{"updates": average["updates"]} for average in state.get("averages", [])],
         "loss_scales": [scale["scale"] for scale in state["loss_scales"]],
         "samples_into_window": state["window"]["samples"],
         "loaders": [

@@ -35,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("out", metavar="OUT", help="a folder, or one file whose name ends in .safetensors")
     add("--trainable-only", action="store_true", help="leave out the frozen parameters")
     add("--peft", action="store_true", help="the same, as PEFT's adapter_model.safetensors")
+    average = "write a weight average in place of the weights: the first, or number N from 0"
+    add("--average", type=int, nargs="?", const=0, metavar="N", help=average)
     add("--dtype", choices=_DTYPES, help="convert floating-point tensors")
     add("--max-shard-size", type=byte_size, default="5GB", metavar="SIZE", help="default: 5GB")
     add("--force", action="store_true", help="replace weights that are already in OUT")
@@ -110,6 +112,7 @@ def _export(args: argparse.Namespace, root: Folder, entries: list[FolderEntry]) 
         trainable_only=args.trainable_only,
         peft=args.peft,
         dtype=args.dtype and dtype_named(args.dtype),
+        average=args.average,
     )
     files = export.to_file(out, name) if name else export.to_folder(out, args.max_shard_size)
     if export.left_out:

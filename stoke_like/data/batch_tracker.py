@@ -1,6 +1,7 @@
 """Which of the batches in hand a Stoke's forward, loss and backward belong to."""
 
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from stoke_like.data import inference
 from stoke_like.data.collating import Unsure
+from stoke_like.data.course import Course
 from stoke_like.data.focus import FOCUS
 from stoke_like.data.in_hand import IN_HAND, UNEVEN, Batch, rows_of
 from stoke_like.errors import StokeWarning
@@ -27,6 +29,11 @@ _UNSURE = (
 _IN_DOUBT = (
     "The inputs seem to hold a batch that was evaluated for pseudo-labels, and that is not as full "
     "as the others. No one weight is right for them. Pass drop_last=True to the loaders."
+)
+_OTHER_SIZE = (
+    "This micro-batch comes from a loader with a batch_size of its own, so an update does not have "
+    "global_batch_size samples. Leave the loader's batch_size out, or give Stoke grad_accum_steps "
+    "in place of global_batch_size."
 )
 # Forwards with gradients that never get a backward, as in an evaluation, must not pile up.
 _FORWARDS_KEPT = 256
@@ -55,6 +62,8 @@ class BatchTracker:
     def __init__(self) -> None:
         #: Whether an update has several micro-batches or ranks, without which weights cancel.
         self.weights_matter = True
+        #: The loaders whose batches do not add up to the `global_batch_size` that was asked for.
+        self.off_global_batch_size: weakref.WeakSet[Course] = weakref.WeakSet()
         # Stands for this Stoke in batches and graphs, which may outlive it.
         self._key = object()
         self._latest: _Forward | None = None
@@ -124,6 +133,19 @@ class BatchTracker:
             evaluated = known[0].evaluated and not forward.with_gradients
             FOCUS.settle_on(known, _see(forward.batches, evaluated=evaluated))
 
+    def on_differentiable_gather(self, nest: Any) -> None:
+        """Tell `FOCUS` which batches the tensors of `nest` were computed from, by their graphs."""
+        self._mark_output()
+        forwards = [forward for forward in self._forwards if forward.batches]
+        several = any(forward.batches != forwards[0].batches for forward in forwards)
+        for tensor in tensors_in(nest):
+            behind = forwards if tensor.grad_fn else []
+            if several:
+                marks = (node.metadata.get(self._key) for node in graph_nodes([tensor]))
+                behind = list(filter(None, marks))
+            if batches := list(dict.fromkeys(b for f in behind for b in f.behind_output)):
+                FOCUS.on_output(tensor, batches)
+
     def in_filler(self) -> bool:
         """Whether the latest forward, and so its loss and its batch norm, had only fillers."""
         if self._latest is not None and (batches := self._latest.batches):
@@ -157,6 +179,11 @@ class BatchTracker:
                 _warn(_LOST)
         if not members:
             return given
+        off = self.off_global_batch_size
+        # Beside a loader of the run's own size, another one is an addition to the global batch.
+        if off and all(batch.feed.course in off for batch in members):
+            off.clear()
+            _warn(_OTHER_SIZE)
         samples: float = members[0].samples
         if len(members) > 1:
             samples = self._mean_samples(members, weighted=given is not None)

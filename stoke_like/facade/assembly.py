@@ -14,6 +14,7 @@ from stoke_like.backends import backend_class
 from stoke_like.backends.base import Setup
 from stoke_like.catalog import PRECISIONS
 from stoke_like.checkpoint.manager import Checkpoints
+from stoke_like.checkpoint.parts.average import SavedAverages
 from stoke_like.checkpoint.parts.loop import SavedLoaders, SavedRankState
 from stoke_like.checkpoint.parts.model import SavedModel
 from stoke_like.checkpoint.parts.optimizer import SavedOptimizer
@@ -51,9 +52,11 @@ from stoke_like.training.optimizer_probe import OptimizerSharding
 from stoke_like.training.update import Updater
 from stoke_like.training.window import Window
 from stoke_like.utils import seed_everything
+from stoke_like.weights.average import Averages
 from stoke_like.weights.edits import WatchedEdits
 from stoke_like.weights.optimizer_methods import follow_own_methods
 from stoke_like.weights.owner_step import OwnerSteps
+from stoke_like.weights.swap import WeightSwap
 
 SchedulerFactory = Callable[[Optimizer], LRScheduler]
 
@@ -94,6 +97,7 @@ class Assembly:
             self._build_updater()
             self._build_window()
             self._follow_edits()
+            self._enable_averages()
             self._guard_against_slips()
             self._enable_checkpoints()
             self._enable_copies()
@@ -271,6 +275,11 @@ class Assembly:
                 optimizer, shown, run.edits, self._owners.of.get(optimizer), run.undo
             )
 
+    def _enable_averages(self) -> None:
+        run = self._run
+        run.swap = WeightSwap(run.table, run.mesh, run.backend, run.edits, run.undo)
+        run.averages = Averages(run.table, run.mesh.world, run.edits, run.swap, run.hooks)
+
     def _guard_against_slips(self) -> None:
         run = self._run
         run.changes = ChangeGuard(run.module, run.table, run.backend.reshard, run.edits.settle)
@@ -281,6 +290,7 @@ class Assembly:
     def _enable_checkpoints(self) -> None:
         run = self._run
         parts = [
+            SavedAverages(run.averages, run.swap, run.table),
             SavedModel(run.table, run.state_keys, run.backend),
             SavedOptimizer(run.bound, run.mesh.shard, self._owners.using_copies, run.backend),
             SavedSchedule(run.bound.optimizer, run.updater.scheduler, run.window),

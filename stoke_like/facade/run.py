@@ -26,7 +26,9 @@ from stoke_like.training.norms import ParameterNorms
 from stoke_like.training.optimizer_binding import BoundOptimizer
 from stoke_like.training.update import NO_SIGNALS, StepResult, UpdateHook, Updater
 from stoke_like.training.window import Window
+from stoke_like.weights.average import Averages
 from stoke_like.weights.edits import WeightEdits
+from stoke_like.weights.swap import WeightSwap
 
 
 class Run:
@@ -42,6 +44,8 @@ class Run:
     backend: Backend
     bound: BoundOptimizer
     edits: WeightEdits
+    swap: WeightSwap
+    averages: Averages
     changes: ChangeGuard
     updater: Updater
     scaling: LossScaling

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from stoke_like.liveness.failures import FollowOnError
 from stoke_like.liveness.lockstep import Lockstep
-from stoke_like.parallel.gathering import Contribution, Form
+from stoke_like.parallel.gathering import Contribution
+from stoke_like.parallel.joining import GatherOptions, join
 from stoke_like.runtime.nests import map_tensors, tensors_in
 
 _OPS = {
@@ -22,6 +24,7 @@ _OPS = {
 }
 _BROADCAST_BYTES = 2**26
 _ALONE = nullcontext()
+_PLAIN = GatherOptions()
 
 
 class Communicator:
@@ -202,33 +205,27 @@ class Communicator:
         return values
 
     def gather(
-        self, nest: Any, *, leave_out: bool | Callable[[Any], bool] = False, rows: int | None = None
+        self,
+        nest: Any,
+        options: GatherOptions = _PLAIN,
+        *,
+        leave_out: bool | Callable[[Any], bool] = False,
+        rows: int | None = None,
     ) -> Any:
         """Each tensor joined on dimension 0, and each list of other objects joined end to end.
 
         A rank contributes nothing with `leave_out`, which may also be a test of each tensor or
         list. `rows` is the size of this rank's batch, if that is known.
         """
-        mine = Contribution(nest, leave_out, rows, sent=self.size > 1)
-        with self.call("gather()"):
-            return mine.joined(self.gather_objects(mine.outline), self._join)
+        mine = Contribution(nest, options, leave_out, rows, sent=self.size > 1)
+        with self.call(options.call):
+            return mine.joined(self.gather_objects(mine.outline), partial(join, self, options.pad))
 
-    def _join(self, tensor: Tensor, forms: list[Form]) -> Tensor:
-        rows = [shape[0] for shape, *_ in forms]
-        # An empty contribution need not have the others' shape, type or device.
-        shape, dtype, on_host = forms[rows.index(max(rows))]
-        padded = torch.zeros(shape, dtype=dtype, device="cpu" if on_host else self.device)
-        if len(tensor):
-            padded[: len(tensor)] = tensor
-        if not padded.numel():
-            return padded.new_zeros(sum(rows), *shape[1:])
-        if self.size == 1:
-            return padded
-        parts = [torch.empty_like(padded) for _ in rows]
-        dist.all_gather(
-            [as_bytes(part) for part in parts], as_bytes(padded), self.group_for(padded)
-        )
-        return torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's contiguous tensor, all of one form. The caller opens the `call`."""
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(list(map(as_bytes, parts)), as_bytes(tensor), self.group_for(tensor))
+        return parts
 
     @torch.no_grad()
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.parallel.joining import Form, GatherOptions, whole_form
 from stoke_like.runtime.nests import parts_of, tensors_in, with_parts
 
-#: A tensor's shape, its type, and whether it is on the host.
-Form = tuple[tuple[int, ...], torch.dtype, bool]
+#: The collective for one tensor. It also takes all ranks' forms, and the tensor's path.
+Join = Callable[[Tensor, list[Form], str], Tensor]
 _NUMBERS = (int, float, np.ndarray, np.number)
 _LISTS = (list, tuple, UserList)
 _PICKLE_ERRORS = (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError)
@@ -43,18 +44,26 @@ class Contribution:
     """This rank's nest in one `gather`. Without `sent`, there is no other rank to pickle for."""
 
     def __init__(
-        self, nest: Any, leave_out: bool | Callable[[Any], bool], rows: int | None, *, sent: bool
+        self,
+        nest: Any,
+        options: GatherOptions,
+        leave_out: bool | Callable[[Any], bool],
+        rows: int | None,
+        *,
+        sent: bool,
     ) -> None:
         self._nest = nest
+        self._pad = options.pad
+        self._keeps_graph = options.grad and torch.is_grad_enabled()
         self._leave_out = leave_out if callable(leave_out) else lambda _: leave_out
         self._sent = sent
         self._rows = next((len(tensor) for tensor in tensors_in(nest) if tensor.ndim), rows)
         self._own_only: list[str] = []
         self.outline = self._describe(nest, "x", in_object=False)
 
-    def joined(self, outlines: list[_Part], join: Callable[[Tensor, list[Form]], Tensor]) -> Any:
-        """Return the nest with all ranks' rows. `join` is the collective for one tensor."""
-        _check(outlines, "x")
+    def joined(self, outlines: list[_Part], join: Join) -> Any:
+        """Return the nest with all ranks' rows."""
+        _check(outlines, "x", self._pad)
         result = self._merge(self._nest, outlines, "x", join)
         if self._own_only:
             warnings.warn(
@@ -70,7 +79,8 @@ class Contribution:
         if isinstance(item, Tensor):
             left_out = self._leave_out(item)
             rows, *rest = item.shape or (1,)
-            form = ((0 if left_out else rows, *rest), item.dtype, item.is_cpu)
+            requires_grad = self._keeps_graph and item.requires_grad
+            form = Form((0 if left_out else rows, *rest), item.dtype, item.is_cpu, requires_grad)
             return _Part("tensor", form, left_out)
         is_list = isinstance(item, _LISTS) and not hasattr(item, "_make")
         if is_list and next(tensors_in(item), None) is None and not _is_record(item):
@@ -96,13 +106,10 @@ class Contribution:
             return _Part("refused", f"gather cannot send {path} ({error}). Pass plain values.")
         return _Part("list", content, self._leave_out(items), self._rows, isinstance(items, tuple))
 
-    def _merge(
-        self, item: Any, parts: list[_Part], path: str, join: Callable[[Tensor, list[Form]], Tensor]
-    ) -> Any:
+    def _merge(self, item: Any, parts: list[_Part], path: str, join: Join) -> Any:
         kind, content = parts[0][:2]
         if kind == "tensor":
-            tensor = torch.atleast_1d(item.detach())
-            return join(tensor[:0] if self._leave_out(item) else tensor, [p.content for p in parts])
+            return join(torch.atleast_1d(item), [part.content for part in parts], path)
         if kind == "list":
             lists = [pickle.loads(p.content) if self._sent else p.content for p in parts]
             return type(item)(_joined_lists(lists, parts))
@@ -159,7 +166,7 @@ def _hold_columns(lists: list[list[Any]], parts: list[_Part]) -> bool:
     return parts[0].is_tuple or (as_columns and type(lists[0][0]) is tuple)
 
 
-def _check(parts: list[_Part], path: str) -> None:
+def _check(parts: list[_Part], path: str, pad: float | None) -> None:
     """Raise if the ranks' nests cannot be joined at `path`, before any tensor is sent."""
     for part in parts:
         if part.kind == "refused":
@@ -173,14 +180,9 @@ def _check(parts: list[_Part], path: str) -> None:
         )
     if parts[0].kind == "container":
         for key in parts[0].content:
-            _check([part.content[key] for part in parts], f"{path}[{key!r}]")
+            _check([part.content[key] for part in parts], f"{path}[{key!r}]", pad)
     elif parts[0].kind == "tensor":
-        forms = [part.content for part in parts]
-        if len({(shape[1:], dtype) for shape, dtype, _ in forms if shape[0]}) > 1:
-            raise StokeError(
-                f"gather joins on dimension 0, but the ranks' tensors differ otherwise: "
-                f"{[form[:2] for form in forms]}. Give them one width and dtype."
-            )
+        whole_form([part.content for part in parts], pad, path)
 
 
 def _no_numbers(path: str) -> _Part:

@@ -34,8 +34,13 @@ class Backward:
 
 def graph_nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:
     """Each node behind `tensors`, once."""
+    return nodes_behind(tensor.grad_fn for tensor in tensors)
+
+
+def nodes_behind(nodes: Iterable[Any]) -> Iterator[Any]:
+    """These nodes and each one behind them, once."""
     seen: set[Any] = set()
-    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    waiting = list(nodes)
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:

@@ -90,7 +90,7 @@ class Window:
         #: The backwards whose gradients are in the backend, and not in `_saved`.
         self._in_backend = 0
         self._saved: SavedGradients | None = None
-        self._is_final = self._counts_batches = False
+        self._is_final = self._counts_batches = self._has_collective = False
         #: While the optimizer steps: the indices of the trainable parameters that no rank has used.
         self.unused: Collection[int] = ()
         #: The answer to the update's message, if making the gradients final has sent it.
@@ -134,6 +134,10 @@ class Window:
         """Record a forward with gradients."""
         self._forwards += 1
 
+    def expect_collective(self) -> None:
+        """Record that the next backward's graph communicates, so that no gradient may overlap."""
+        self._has_collective = True
+
     def backward(self, losses: Sequence[Tensor], weight: float | None) -> None:
         """Add a micro-batch: the gradients of the sum of `losses`, which count `weight` times.
 
@@ -159,7 +163,7 @@ class Window:
                     self._run_backward(losses, 0.0)
         finally:
             self._tracker.end(counts=weight > 0)
-            self._forwards = 0
+            self._forwards, self._has_collective = 0, False
         self._phase = AWAITING_STEP
         self._weighting.add(weight)
         self._count += 1
@@ -307,7 +311,8 @@ class Window:
         return self._status.batch_size * self._mesh.data.size
 
     def _run_backward(self, losses: Sequence[Tensor], factor: float) -> None:
-        closes_window, single_forward = self._count + 1 >= self._size, self._forwards == 1
+        closes_window = self._count + 1 >= self._size
+        single_forward = self._forwards == 1 and not self._has_collective
         scaling = self._scaling
         if scaling.scale is not None:
             losses = [loss.float() for loss in losses]

@@ -8,17 +8,24 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from stoke_like.errors import StokeError
 from stoke_like.runtime.library_shards import is_dtensor
 from stoke_like.runtime.nests import map_tensors, tensors_in
 
 T = TypeVar("T")
 
 
-def with_whole_values(nest: T) -> T:
+def with_whole_values(nest: T, *, for_gradients: bool = False) -> T:
     """`nest`, with a whole tensor in place of each sharded one. That takes all ranks."""
     if all(map(_is_plain, tensors_in(nest))):
         return nest
     whole: T = map_tensors(_whole, nest)
+    pairs = zip(tensors_in(nest), tensors_in(whole), strict=True)
+    if for_gradients and any(own.requires_grad and own is not copy for own, copy in pairs):
+        raise StokeError(
+            "gather(grad=True) cannot send a gradient to a sharded parameter. Return it from the "
+            "model's forward, and gather that."
+        )
     return whole
 
 

@@ -217,6 +217,12 @@ class FSDP(ParameterSharded):
         for entry in self.table.values():
             entry.shard.master.grad = None
 
+    def copy_masters_to_model(self) -> None:
+        self.reshard()
+        # The next gather may be a backward's, which does not wait by itself.
+        if self.communicator.device.type == "cuda":
+            self.fsdp.gather_after_writes()
+
     def reshard(self) -> None:
         self.fsdp.reshard()
         self._hide_parameters()

@@ -12,6 +12,7 @@ from stoke_like.backends.ordered_reducer import OrderedReducer
 from stoke_like.backends.parameter_types import ParameterTypes
 from stoke_like.backends.replicated import Replicated
 from stoke_like.parallel.shards import Shard
+from stoke_like.runtime.patching import replaced
 from stoke_like.training.optimizer_probe import OptimizerSharding
 from stoke_like.training.reducer import BackwardCall
 
@@ -47,7 +48,9 @@ class _ShardedOptimizer(Replicated):
         return sharded
 
     def copy_masters_to_model(self) -> None:
-        internals.broadcast_parameters(self.oss)
+        # In 16 bits it would round the masters too, and move them to new memory.
+        with replaced(self.oss, "broadcast_fp16", False):
+            internals.broadcast_parameters(self.oss)
 
 
 class OSS(_ShardedOptimizer, DDP):

@@ -267,6 +267,19 @@ class FSDP2(ParameterSharded):
                 unit.set_reshard_after_forward(reshard, recurse=False)
             self.reshard()
 
+    def copy_masters_to_model(self) -> None:
+        # A pending backward may read these units' parameters before it would gather them.
+        kept = [
+            unit
+            for unit, entries in self._entries.items()
+            if any(self.gathered_copy(entry) is not None for entry in entries.values())
+        ]
+        self.reshard()
+        if self.communicator.device.type == "cuda":
+            internals.gather_after_writes(self.module)
+        for unit in kept:
+            cast(FSDPModule, unit).unshard()
+
     def reshard(self) -> None:
         for unit in self._units:
             unit.reshard()

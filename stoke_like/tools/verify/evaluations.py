@@ -19,7 +19,7 @@ from stoke_like.runtime.nests import tensors_in
 from stoke_like.tools.verify.records import Evaluation
 from stoke_like.tools.verify.sketches import is_dense, values_of
 
-THE_MODEL = "the model"
+THE_MODEL, THE_AVERAGE = "the model", "the averaged model"
 # What is kept of one call, and how deep its objects are searched for tensors.
 _SAMPLES, _OUTPUTS, _DEPTH = 256, 16, 7
 _PLAIN = (str, bytes, int, float, type(None))

@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from stoke_like.model.widening import SIXTEEN_BITS
+from stoke_like.parallel.parameters import ParameterEntry
 from stoke_like.stoke import Stoke
 from stoke_like.tools.verify.evaluations import after_call, before_call
 from stoke_like.tools.verify.exact_steps import WithoutRounding
@@ -175,16 +176,29 @@ class Observer(UpdateHook):
             count = int(((gradient.abs() < floor) & (gradient != 0)).sum())
             self._noisy[name] = {next(shards[name].region.spans()): count}
 
+    def _averages(self) -> dict[str, dict[tuple[int, int], Tensor]]:
+        """Sketch the weight averages, which are compared like further parameters."""
+        found = {}
+        for index, shards in enumerate(self._run.averages.added):
+            for entry, values in shards.values.items():
+                name = f"average {index} of {entry.name}"
+                self.history.sizes[name] = entry.shape.numel()
+                if not entry.shard.size:
+                    continue
+                found[name] = _sketches(entry, values)
+                self._noisy[name] = self._noisy.get(entry.name, {})
+                # Until it was added, an average counts as the weights.
+                for snapshot in self.history.snapshots:
+                    snapshot.weights.setdefault(name, snapshot.weights[entry.name])
+        return found
+
     def _snapshot(self, seconds: float) -> None:
-        sizes = self.history.sizes
         weights = {
-            name: {
-                (start, part.numel()): sketch(part, start, sizes[name])
-                for start, part in entry.shard.region.split(entry.shard.master)
-            }
+            name: _sketches(entry, entry.shard.master)
             for name, entry in self._run.table.items()
             if entry.shard.size
         }
+        weights |= self._averages()
         buffers = {
             key: [values_of(value)]
             for key, slot in self._run.state_keys.slots()
@@ -201,6 +215,14 @@ class Observer(UpdateHook):
                 buffers=buffers,
             )
         )
+
+
+def _sketches(entry: ParameterEntry, values: Tensor) -> dict[tuple[int, int], Tensor]:
+    """The sketch of each span that this rank holds of a parameter, or of its average."""
+    return {
+        (start, part.numel()): sketch(part, start, entry.shape.numel())
+        for start, part in entry.shard.region.split(values)
+    }
 
 
 def _drops(layer: nn.Module) -> bool:

@@ -28,7 +28,7 @@ from stoke_like.runtime.patching import intercept
 from stoke_like.status.stoke_status import status_from_arguments
 from stoke_like.stoke import Stoke
 from stoke_like.tools.verify.ending import Ending
-from stoke_like.tools.verify.evaluations import THE_MODEL, watching_layers
+from stoke_like.tools.verify.evaluations import THE_AVERAGE, THE_MODEL, watching_layers
 from stoke_like.tools.verify.observer import Clock, Observer, random_mark
 from stoke_like.tools.verify.records import Record, Task
 from stoke_like.tools.verify.sketches import moments
@@ -74,7 +74,12 @@ def force_settings(task: Task) -> None:
                 given["grad_accum_steps"] = asked.grad_accum * task.ranks
         original(**given)
 
+    def widen_loader(original: Any, *args: Any, batch_size: Any = None, **kwargs: Any) -> Any:
+        return original(*args, batch_size=batch_size and batch_size * task.ranks, **kwargs)
+
     intercept(Stoke, "__init__", construct)
+    if task.processes != task.ranks and task.mode == "widen":
+        intercept(Stoke, "DataLoader", widen_loader)
 
 
 def _without_stage(config: object) -> object:
@@ -138,6 +143,7 @@ class Watch:
         intercept(Stoke, "model", self._forward)
         intercept(Stoke, "backward", self._backward)
         intercept(Stoke, "unsharded", self._unsharded)
+        intercept(Stoke, "gather", self._gather)
         intercept(Stoke, "close", self._close)
         IN_HAND.on_new_batch.append(self._note_batch)
 
@@ -158,6 +164,9 @@ class Watch:
 
     def _forward(self, original: Any, stoke: Stoke, /, *args: Any, **kwargs: Any) -> Any:
         module, observer = stoke._run.module, self._observers[stoke._run]
+        is_averaged = bool(stoke._run.swap.set_aside)
+        if is_averaged and torch.is_grad_enabled():
+            return original(stoke, *args, **kwargs)  # It comes back here, without gradients.
         if torch.is_grad_enabled() and module.training:
             self._finish_if_ending()
         if torch.is_grad_enabled() and current_batch() is None:
@@ -166,7 +175,7 @@ class Watch:
                 self._inputs[stoke._run] = moments((args, kwargs)) + earlier
                 self._mark = self._mark or random_mark()
         output = None
-        observer.enter_call(THE_MODEL, module, (args, kwargs))
+        observer.enter_call(THE_AVERAGE if is_averaged else THE_MODEL, module, (args, kwargs))
         try:
             output = original(stoke, *args, **kwargs)
         finally:
@@ -185,6 +194,11 @@ class Watch:
             watching_layers(module, observer.enter_call, partial(self._leave_call, observer)),
         ):
             yield module
+
+    def _gather(self, original: Any, stoke: Stoke, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("grad") and torch.is_grad_enabled():
+            self._observers[stoke._run].history.traits.add("gather")
+        return original(stoke, *args, **kwargs)
 
     def _close(self, original: Any, stoke: Stoke) -> None:
         # An exception that is on its way out has to reach the record.
