@@ -57,6 +57,12 @@ def test_student_learns_from_the_teacher_alone():
     assert figure("distilled student accuracy", output) > 0.85
 
 
+def test_muon_and_its_average_learn_the_digits():
+    output = run_example("muon.py", "fsdp2", "--epochs", 2)
+    assert figure("accuracy of the weights", output) > 0.9
+    assert figure("accuracy of their average", output) > 0.9
+
+
 def test_gan_moves_towards_the_real_images():
     output = run_example("gan.py", "fairscale-fsdp", "--epochs", 8)
     assert figure("distance after", output) < 0.75 * figure("distance before", output)
