@@ -34,6 +34,7 @@ from stoke_like.facade.assembly import Assembly
 from stoke_like.facade.ownership import is_trained
 from stoke_like.facade.run import Run
 from stoke_like.model.frozen import FrozenModel, take_main_ranks_weights
+from stoke_like.model.precision import NO_CONTEXT
 from stoke_like.monitoring.progress import Watched
 from stoke_like.monitoring.sinks import LogSink, sinks_for
 from stoke_like.parallel.joining import GatherOptions
@@ -44,6 +45,7 @@ from stoke_like.training.losses import LossFunctions
 from stoke_like.training.update import NOT_DUE, StepResult
 from stoke_like.weights.average import Average, Decay
 from stoke_like.weights.reading import with_whole_values
+from stoke_like.weights.rewriting import rewriting
 
 T = TypeVar("T")
 _OptimizerForm = StokeOptimizer | Optimizer | Callable[[Any], Optimizer | Sequence[Optimizer]]
@@ -323,15 +325,31 @@ class Stoke(Stoke02Aliases):
         return self._run.require_open().backend.frozen()
 
     @contextlib.contextmanager
-    def unsharded(self) -> Iterator[Any]:
+    def unsharded(self, *, write: bool = False) -> Iterator[Any]:
         """A context that yields the whole module, without gradients, for `generate` and the like.
 
-        All ranks enter together. Inside, they may run unequal numbers of forwards.
+        All ranks enter together. Inside, they may run unequal numbers of forwards. With `write`,
+        it has the master weights in full precision, and afterwards all ranks have rank 0's edits.
         """
         run = self._run.require_open()
         run.edits.settle_for_forward()
-        with torch.no_grad(), run.backend.unsharded(), run.precision.autocast():
+        whole, autocast = run.backend.unsharded(), run.precision.autocast()
+        if write:
+            run.swap.refuse("unsharded(write=True)")
+            whole = rewriting(
+                whole, run.table, run.state_keys, run.edits, run.buffers, run.precision
+            )
+        # Under autocast, an edit that multiplies matrices would be rounded.
+        with torch.no_grad(), whole, NO_CONTEXT if write else autocast:
             yield run.module
+
+    def train(self, mode: bool = True) -> None:
+        """Put the module in training mode, or with False in evaluation mode."""
+        self._run.require_open().module.train(mode)
+
+    def eval(self) -> None:
+        """Put the module in evaluation mode."""
+        self._run.require_open().module.eval()
 
     # Collectives. They act alike on every backend, and in one process.
 

@@ -66,7 +66,9 @@ class Export:
         frozen = set(state["frozen"]) if self.partial else set()
         averaged = {} if average is None else averaged_keys(state, average)
         for key, stored in state["model"].items():
-            if stored not in frozen:
+            if stored in state.get("special_tensors", ()):
+                self.left_out.append(key)
+            elif stored not in frozen:
                 form = state["tensors"][stored]
                 kind = dtype_named(form["dtype"])
                 kind = dtype if dtype and kind.is_floating_point else kind
@@ -131,7 +133,11 @@ class Export:
     def _content(self, weights: dict[str, _Weight]) -> Iterator[Data]:
         """Yield a safetensors file of `weights` in pieces, which share one buffer."""
         forms: dict[str, Form] = {key: (w.dtype, w.shape) for key, w in weights.items()}
-        header, order = lay_out(forms, **({"trainable_only": "true"} if self.partial else {}))
+        notes = {"trainable_only": "true"} if self.partial else {}
+        if metadata := self._source.state.get("metadata"):
+            # The layers' version numbers, without which load code takes the weights for old ones.
+            notes["state_dict_metadata"] = json.dumps(metadata, separators=(",", ":"))
+        header, order = lay_out(forms, **notes)
         yield header
         buffer = torch.empty(_PIECE_BYTES, dtype=torch.uint8, device="cpu")
         for weight in map(weights.__getitem__, order):

@@ -1,10 +1,12 @@
 """Files in other formats: Stoke 0.2's, Fabric's, plain state dicts and safetensors."""
 
+import contextlib
 import json
 import pickle
 import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import safetensors
 import torch
@@ -14,14 +16,18 @@ from stoke_like.checkpoint.downloads import fetch
 from stoke_like.checkpoint.parts.optimizer_entries import describe_groups, describe_state
 from stoke_like.checkpoint.reading import Read, Source
 from stoke_like.checkpoint.snapshot import RankSnapshot
+from stoke_like.checkpoint.special_tensors import is_special, packed, take_apart
 from stoke_like.checkpoint.storage import Folder, in_parallel
+from stoke_like.checkpoint.values import decode
 from stoke_like.errors import CheckpointError
+from stoke_like.model.precompiled import uncompiled_name
 from stoke_like.model.state_keys import StateKeys
 from stoke_like.parallel.parameters import ParameterTable
 from stoke_like.parallel.shards import Shard
+from stoke_like.runtime.nests import tensors_in
 
 # What wrappers put before the names.
-_PREFIXES = ("", "module.", "_orig_mod.", "_forward_module.")
+_PREFIXES = ("", "module.", "_forward_module.")
 
 
 class _PickledClipConfig:
@@ -36,17 +42,36 @@ class ForeignFile(Source):
 
     def __init__(self, file: Folder, table: ParameterTable, keys: StateKeys) -> None:
         (content, partial), self._snapshot = _read(file), RankSnapshot()
-        model, extra_state = {}, {}
-        for key, value in _weights_in(content, keys).items():
-            if key.endswith("_extra_state"):
-                extra_state[key] = self._snapshot.encode(value, key)
-            elif isinstance(value, Tensor):
-                model[key] = self._snapshot.add_whole(f"model/{key}", value)
-        self.state = {"model": model, "extra_state": extra_state, "trainable_only": partial}
+        self.state = self._describe(_weights_in(content, keys), keys) | {"trainable_only": partial}
         if {"model_state_dict", "backward_step", "optimizer_step"} <= content.keys():
             self.state |= self._from_stoke_02(content, table)
         self.state["tensors"] = self._snapshot.tensors
         self._tensors = {key: tensor for key, _, tensor in self._snapshot.spans}
+
+    def _describe(self, weights: Mapping[str, Any], keys: StateKeys) -> dict[str, Any]:
+        """The keys of `state.json` for a state dict."""
+        snapshot, own = self._snapshot, set(map(uncompiled_name, keys.names))
+        model, others, special, spare = {}, {}, {}, []
+        for key, value in weights.items():
+            if isinstance(value, Tensor) and is_special(value):
+                model[key] = f"model/{key}"
+                special[model[key]] = snapshot.encode(take_apart(value, key), key)
+            elif isinstance(value, Tensor):
+                model[key] = snapshot.add_whole(f"model/{key}", value)
+            elif key.endswith("_extra_state") or uncompiled_name(key) in own:
+                others[key] = snapshot.encode(packed(value, key), key)
+            elif not any(True for _ in tensors_in(value)):
+                # Such as an epoch's number beside the weights. The load code may have a use for it.
+                with contextlib.suppress(CheckpointError):
+                    others[key] = snapshot.encode(value, key)
+                    spare.append(keys.own_key(key))
+        return {
+            "model": model,
+            "extra_state": others,
+            "special_tensors": special,
+            "spare": spare,
+            "metadata": snapshot.encode(getattr(weights, "_metadata", None), "_metadata"),
+        }
 
     def fill(self, requests: Sequence[Read]) -> None:
         for key, start, destination in requests:
@@ -93,13 +118,17 @@ def _read(file: Folder) -> tuple[Mapping[str, Any], bool]:
         paths = in_parallel(lambda name: fetch(file.parent / name), names, file.transfers)
     elif not _is_safetensors(str(paths[0])):
         return _unpickle(str(paths[0])), False
-    tensors: dict[str, Tensor] = {}
+    tensors: Any = OrderedDict()
     partial = False
     for path in paths:
         try:
             with safetensors.safe_open(path, "pt") as opened:
                 tensors |= {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
-                partial |= "trainable_only" in (opened.metadata() or {})
+                header = opened.metadata() or {}
+                partial |= "trainable_only" in header
+                if "state_dict_metadata" in header:
+                    encoded = json.loads(header["state_dict_metadata"])
+                    tensors._metadata = decode(encoded, opened.get_tensor)
         except safetensors.SafetensorError as error:
             raise CheckpointError(f"{path.name} is damaged: {error}") from error
     return tensors, partial
@@ -132,16 +161,18 @@ def _weights_in(content: Mapping[str, Any], keys: StateKeys) -> dict[str, Any]:
     """The file itself, or that one of its entries which has the most of the model's keys."""
     entries = {key: value for key, value in content.items() if isinstance(value, Mapping)}
     readings = [
-        (name, {str(key).removeprefix(prefix): value for key, value in entry.items()})
+        (name, _without(prefix, entry))
         for name, entry in ({"": content} | entries).items()
         for prefix in _PREFIXES
     ]
+
+    own = set(map(uncompiled_name, keys.names))
 
     def fit(reading: tuple[str, dict[str, Any]]) -> tuple[int, bool, int]:
         name, weights = reading
         tensors = sum(isinstance(value, Tensor) for value in weights.values())
         usual = name in ("model", "model_state_dict", "state_dict")
-        return len(weights.keys() & keys.sources.keys()), usual, tensors
+        return len(own.intersection(map(uncompiled_name, weights))), usual, tensors
 
     best = max(readings, key=fit)
     rivals = sorted({name for name, _ in filter(lambda r: fit(r) == fit(best), readings)})
@@ -150,3 +181,11 @@ def _weights_in(content: Mapping[str, Any], keys: StateKeys) -> dict[str, Any]:
             f"its entries {', '.join(rivals)} all fit this model. Save the one you mean by itself."
         )
     return best[1]
+
+
+def _without(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict with `prefix` taken off its keys, and off those of its metadata."""
+    short: Any = OrderedDict((str(key).removeprefix(prefix), value) for key, value in state.items())
+    if isinstance(metadata := getattr(state, "_metadata", None), Mapping):
+        short._metadata = {f"{p}.".removeprefix(prefix)[:-1]: v for p, v in metadata.items()}
+    return cast(dict[str, Any], short)

@@ -101,8 +101,6 @@ class Checkpoints(UpdateHook):
         if not options.create_directory and not run_on_main(communicator, doing, root.exists):
             raise NoCheckpointError(f"{root} does not exist, and create_directory is False.")
         target = self._agreed_target(root, backward_steps, options)
-        if late := self._keys.late_buffers():
-            self._report([f"Not saved, as they were made after Stoke(...): {', '.join(late)}."])
         snapshot = RankSnapshot(communicator.rank, options.trainable_only)
         for part in self._parts:
             part.prepare(snapshot)
@@ -223,6 +221,8 @@ class Checkpoints(UpdateHook):
         run_everywhere(communicator, doing, examine)
         run_everywhere(communicator, doing, check)
         (loading,) = loadings
+        for part in self._parts:
+            part.attempt(loading, doing)
         for part in self._parts:
             part.clear()
         try:

@@ -116,7 +116,9 @@ def _export(args: argparse.Namespace, root: Folder, entries: list[FolderEntry]) 
     )
     files = export.to_file(out, name) if name else export.to_folder(out, args.max_shard_size)
     if export.left_out:
-        print(f"warning: no tensors, so left out: {', '.join(export.left_out)}", file=sys.stderr)
+        print(
+            f"warning: no dense tensors, so left out: {', '.join(export.left_out)}", file=sys.stderr
+        )
     report = {
         "checkpoint": str(root / entry.tag),
         "files": [str(out / file) for file in files],

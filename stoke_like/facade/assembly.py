@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,6 +54,7 @@ from stoke_like.training.update import Updater
 from stoke_like.training.window import Window
 from stoke_like.utils import seed_everything
 from stoke_like.weights.average import Averages
+from stoke_like.weights.buffers import SharedBuffers
 from stoke_like.weights.edits import WatchedEdits
 from stoke_like.weights.optimizer_methods import follow_own_methods
 from stoke_like.weights.owner_step import OwnerSteps
@@ -98,6 +100,7 @@ class Assembly:
             self._build_window()
             self._follow_edits()
             self._enable_averages()
+            self._follow_state()
             self._guard_against_slips()
             self._enable_checkpoints()
             self._enable_copies()
@@ -279,6 +282,15 @@ class Assembly:
         run = self._run
         run.swap = WeightSwap(run.table, run.mesh, run.backend, run.edits, run.undo)
         run.averages = Averages(run.table, run.mesh.world, run.edits, run.swap, run.hooks)
+
+    def _follow_state(self) -> None:
+        run = self._run
+        run.buffers = SharedBuffers(run.module, run.mesh.gradient)
+        if run.mesh.world.size > 1 and run.backend.shares_buffers:
+            run.hooks.append(run.buffers)
+        publish = partial(run.edits.publish, "an edit by a hook of the state dict")
+        is_whole = run.backend.shows_whole_parameters()
+        run.state_keys.finish_set_up(run.mesh, run.precision.low, publish, is_whole=is_whole)
 
     def _guard_against_slips(self) -> None:
         run = self._run

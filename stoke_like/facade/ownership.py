@@ -36,6 +36,9 @@ def check_is_plain(module: nn.Module) -> None:
     for name, parameter in module.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise StokeError(f"Parameter {name!r} is lazy. Run one forward before Stoke(...).")
+    for name, buffer in module.named_buffers():
+        if nn.parameter.is_lazy(buffer):
+            raise StokeError(f"Buffer {name!r} is lazy. Run one forward before Stoke(...).")
 
 
 def take_over(run: Run) -> list[nn.Module]:

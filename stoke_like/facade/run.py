@@ -27,6 +27,7 @@ from stoke_like.training.optimizer_binding import BoundOptimizer
 from stoke_like.training.update import NO_SIGNALS, StepResult, UpdateHook, Updater
 from stoke_like.training.window import Window
 from stoke_like.weights.average import Averages
+from stoke_like.weights.buffers import SharedBuffers
 from stoke_like.weights.edits import WeightEdits
 from stoke_like.weights.swap import WeightSwap
 
@@ -46,6 +47,7 @@ class Run:
     edits: WeightEdits
     swap: WeightSwap
     averages: Averages
+    buffers: SharedBuffers
     changes: ChangeGuard
     updater: Updater
     scaling: LossScaling
@@ -91,7 +93,7 @@ class Run:
             result, signals = self.window.update(signals, measured)
             # All ranks take rank 0's buffers, so that they evaluate one model.
             if world.size > 1 and self.backend.shares_buffers:
-                self.mesh.gradient.copy_from_main(self.state_keys.buffers())
+                self.buffers.share(signals)
         self.losses.new_window()
         self.changes.new_window()
         for hook in self.hooks:

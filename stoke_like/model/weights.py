@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from stoke_like.model.meta import MetaValues
+from stoke_like.model.state_keys import is_flat
 from stoke_like.parallel.communicator import Communicator
 
 
@@ -65,12 +66,14 @@ class InitialWeights:
 
     def _place_buffers(self) -> None:
         placed: dict[Tensor, Tensor] = {}
+        # A TorchScript module has no `get_submodule`.
+        layers = dict(self._module.named_modules(remove_duplicate=False))
         for name, buffer in list(self._module.named_buffers(remove_duplicate=False)):
             if buffer not in placed:
                 placed[buffer] = self._on_device(name, buffer)
             layer, _, attribute = name.rpartition(".")
-            setattr(self._module.get_submodule(layer), attribute, placed[buffer])
-        self._communicator.copy_from_main(list(placed.values()))
+            setattr(layers[layer], attribute, placed[buffer])
+        self._communicator.copy_from_main(list(filter(is_flat, placed.values())))
 
     def _on_device(self, name: str, tensor: Tensor) -> Tensor:
         value = self._meta.take(name) if self._meta and tensor.is_meta else tensor

@@ -53,6 +53,13 @@ def without_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
             table.update(own)
 
 
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange two tensors' memory and autograd state, but not their classes and attributes."""
+    # It refuses a tensor that autocast's cache refers to.
+    torch.clear_autocast_cache()
+    torch._C._swap_tensor_impl(first, second)
+
+
 def storage_users(tensor: Tensor) -> int:
     """How many tensors share this one's memory, itself included."""
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1

@@ -59,6 +59,7 @@ class Signal(enum.Enum):
     SAVE_FAILED = enum.auto()
     SIGTERM = enum.auto()
     WEIGHTS_EDITED = enum.auto()
+    BUFFERS_CHANGED = enum.auto()
 
 
 NO_SIGNALS: frozenset[Signal] = frozenset()
@@ -83,6 +84,9 @@ class UpdateHook:
 
     def after_step(self) -> None:
         """Called when the optimizer has changed the masters, before the model takes them."""
+
+    def before_scheduler(self, signals: frozenset[Signal]) -> None:
+        """Called when the model has the new weights, if a scheduler is about to step."""
 
     def after_update(self, result: StepResult, signals: frozenset[Signal]) -> None:
         """Called last, also after a skip, with the signals of all ranks. It may save or exit."""

@@ -220,6 +220,8 @@ class Window:
         if not result.skipped:
             self._optimizer_steps += 1
             if self._updater.scheduler is not None:
+                for hook in self._updater.hooks:
+                    hook.before_scheduler(totals.signals)
                 self._updater.scheduler.step()
         return result if norms is None else norms.add_to(result), totals.signals
 

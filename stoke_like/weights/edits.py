@@ -49,6 +49,11 @@ class WeightEdits(UpdateHook):
     This class does nothing, which is right where each weight has one home.
     """
 
+    #: Inside `unsharded(write=True)`, what gives all ranks rank 0's edits so far.
+    share_rewritten: Callable[[], None] | None = None
+    #: Whether the model may show weights rounded to 16 bits, even in a wider type.
+    shows_rounded = False
+
     def settle(self) -> None:
         """Carry the edits so far to this rank's other copies of the weights."""
 
@@ -57,6 +62,18 @@ class WeightEdits(UpdateHook):
 
     def settle_together(self) -> None:
         """Like `settle`, before the masters are read. All ranks call it together."""
+        if self.share_rewritten is not None:
+            self.share_rewritten()
+
+    def overwrite(self, entry: ParameterEntry, whole: Tensor) -> None:
+        """Give the other homes the values that the model shows, which all ranks have in common."""
+
+    def take_edited_loans(self) -> dict[str, Tensor]:
+        """The lent copies that were written to, by name. The caller passes their values on."""
+        return {}
+
+    def publish(self, cause: str) -> None:
+        """Give the model the masters' values. All ranks call it together."""
 
     def compare(self) -> None:
         """Raise if the ranks' weights differ. All ranks call it together."""
@@ -85,13 +102,15 @@ class WatchedEdits(WeightEdits, abc.ABC):
     def __init__(self, homes: Homes) -> None:
         self._homes, self._table, self._ranks = homes, homes.table, homes.mesh.gradient
         self._check = ReplicaCheck(self._ranks, rounded=homes.rounded)
-        self._writer = MasterWriter()
+        self._writer, self.shows_rounded = MasterWriter(), homes.rounded
         self._row_norms = RowNorms(
             homes.module, homes.table, self._ranks, self._settle_model, self._excuse, homes.undo
         )
         #: The parameters that this rank has edited since the last update.
         self._edited: set[str] = set()
         self._updates = 0
+        #: Whether `_follow_update` has run for the update that is under way.
+        self._has_followed = False
         #: Whether the optimizer's step is running.
         self.in_step = False
         self._keep_own_hooks_last: list[Callable[[], None]] = []
@@ -114,8 +133,14 @@ class WatchedEdits(WeightEdits, abc.ABC):
             self.publish("an edit of the optimizer's parameters")
 
     def settle_together(self) -> None:
+        super().settle_together()
         self.settle()
+        self._settle_unsharded()
         self._share_row_norms()
+
+    def overwrite(self, entry: ParameterEntry, whole: Tensor) -> None:
+        self._write_whole(entry, whole)
+        self._excuse(entry.name)
 
     def take_master_edits(self) -> bool:
         """Whether this rank's masters were edited since the last call."""
@@ -126,7 +151,6 @@ class WatchedEdits(WeightEdits, abc.ABC):
         return self.take_master_edits()
 
     def publish(self, cause: str) -> None:
-        """Give the model the masters' values. All ranks call it together."""
         with self._ranks.call(cause):
             self._homes.copy_masters_to_model()
             self.masters_replaced()
@@ -164,12 +188,25 @@ class WatchedEdits(WeightEdits, abc.ABC):
     def after_step(self) -> None:
         self.in_step = False
 
+    def before_scheduler(self, signals: frozenset[Signal]) -> None:
+        self._follow_update(signals)
+        self._has_followed = True
+
     def after_update(self, result: StepResult, signals: frozenset[Signal]) -> None:
-        self._forget_writes()
+        if self._has_followed:
+            # Any write since then is the scheduler's.
+            self._settle_model()
+        else:
+            self._follow_update(signals)
+        self._has_followed = False
         self._updates += 1
         if self._ranks.size > 1 and self._updates % _UPDATES_BETWEEN_COMPARISONS == 1:
             with self._ranks.call("the comparison of replicas"):
                 self.compare()
+
+    @abc.abstractmethod
+    def _follow_update(self, signals: frozenset[Signal]) -> None:
+        """Take the update's writes for the package's own, and renew what they have outdated."""
 
     @abc.abstractmethod
     def _settle_model(self) -> None:
@@ -190,6 +227,9 @@ class WatchedEdits(WeightEdits, abc.ABC):
     @abc.abstractmethod
     def _write_whole(self, entry: ParameterEntry, whole: Tensor) -> None:
         """Make `whole`, which is the same on all ranks, the parameter's value."""
+
+    def _settle_unsharded(self) -> None:
+        """Write back the edits of a model that is gathered for now. All ranks call it together."""
 
     def _count(self, names: list[str]) -> bool:
         """Close the record of the edits that some rank has made. Returns whether to compare it."""

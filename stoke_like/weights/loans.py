@@ -71,6 +71,10 @@ class Loans:
         for name in self._loans:
             self._settle(name)
 
+    def take_edited(self) -> dict[str, Tensor]:
+        """The loans that were written to, which `settle` then does not pass on."""
+        return {name: loan.tensor for name, loan in self._loans.items() if loan.take()}
+
     def follow(self, entry: ParameterEntry, whole: Tensor) -> None:
         """Bring a loan up to date with an edit of another copy."""
         if (loan := self._loans.get(entry.name)) is not None and loan.tensor is not whole:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stoke_like.parallel.parameters import ParameterEntry
-from stoke_like.training.update import NO_SIGNALS, Signal, StepResult
+from stoke_like.training.update import NO_SIGNALS, Signal
 from stoke_like.weights.edits import EDITED, Homes, WatchedEdits
 from stoke_like.weights.loans import Loans
 from stoke_like.weights.masters import widened
@@ -113,15 +113,24 @@ class ShardedEdits(WatchedEdits):
             for watch in self._copies.values() if widen else ():
                 watch.before_access = partial(self._widen, watch, stack)
                 stack.callback(setattr, watch, "before_access", None)
-            yield
+            try:
+                yield
+            except Exception:
+                # The other ranks may not be here. The next comparison sees if their edits differ.
+                self.settle_copies()
+                for name in self._unsharded or ():
+                    self.write_back(self._table[name], self._copies[name].tensor)
+                raise
             with self._ranks.call("the end of unsharded()"):
                 self.settle_together()
 
-    def settle_together(self) -> None:
-        self.settle()
+    def overwrite(self, entry: ParameterEntry, whole: Tensor) -> None:
+        super().overwrite(entry, whole)
         if self._unsharded is not None:
-            self._settle_unsharded(self._unsharded)
-        self._share_row_norms()
+            self._unsharded.discard(entry.name)
+
+    def take_edited_loans(self) -> dict[str, Tensor]:
+        return self.loans.take_edited()
 
     def masters_replaced(self) -> None:
         super().masters_replaced()
@@ -140,13 +149,13 @@ class ShardedEdits(WatchedEdits):
         self.loans.masters_are_changing = False
         super().after_step()
 
-    def after_update(self, result: StepResult, signals: frozenset[Signal]) -> None:
+    def _follow_update(self, signals: frozenset[Signal]) -> None:
         all_know = self.loans.were_gathered or Signal.WEIGHTS_EDITED in signals
         waiting = self.loans.outdated()
         if all_know:
             with self._ranks.call("the renewal of parameters that the script holds"):
                 self.loans.renew(self._union(waiting))
-        super().after_update(result, signals)
+        self._forget_writes()
 
     def _settle_model(self) -> None:
         self.settle_copies()
@@ -172,7 +181,9 @@ class ShardedEdits(WatchedEdits):
         if name in self._copies:
             self._copies[name].take()
 
-    def _settle_unsharded(self, own: set[str]) -> None:
+    def _settle_unsharded(self) -> None:
+        if (own := self._unsharded) is None:
+            return
         names = self._union(own)
         self._unsharded = set()
         if not names:

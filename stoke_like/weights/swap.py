@@ -53,6 +53,11 @@ class WeightSwap:
         """A context in which the masters, and so the model, have these values."""
         if self._is_closed:
             raise StokeError("The Stoke of this average is closed.")
+        if self._edits.share_rewritten is not None:
+            raise StokeError(
+                "An average cannot be applied inside unsharded(write=True), whose edits are for "
+                "the trained weights. Apply it before or after that block."
+            )
         if isinstance(self._edits, ShardedEdits) and self._model.shows_whole_parameters():
             raise StokeError(
                 "unsharded() has already gathered the weights, so an average cannot take their "

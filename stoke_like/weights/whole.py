@@ -5,7 +5,7 @@ from torch import Tensor
 from stoke_like.errors import StokeError
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.parameters import ParameterEntry, ParameterTable
-from stoke_like.training.update import Signal, StepResult
+from stoke_like.training.update import Signal
 from stoke_like.weights.edits import Homes, WatchedEdits
 from stoke_like.weights.watch import WriteWatch
 
@@ -44,12 +44,12 @@ class WholeModelEdits(WatchedEdits):
                     f"model does not have the new weights yet. Edit it after s.step()."
                 )
 
-    def after_update(self, result: StepResult, signals: frozenset[Signal]) -> None:
+    def _follow_update(self, signals: frozenset[Signal]) -> None:
         # The update has written to the trained parameters. Only the script writes to the others.
         for entry in self._table.trainable:
             self._excuse(entry.name)
         self._settle_model()
-        super().after_update(result, signals)
+        self._forget_writes()
 
     def _settle_model(self) -> None:
         for watch in filter(WriteWatch.take, self._parameters):

@@ -240,3 +240,14 @@ def an_average_adds_no_wait_and_no_message_to_an_update(job):
         seen.append((update.waits.total(), list(update.collectives)))
         s.add_average(0.9)
     assert seen[0] == seen[1]
+
+
+@case(applies=ANY_BACKEND)
+def an_average_and_a_rewrite_exclude_each_other(job):
+    s = job.stoke()
+    average = s.add_average(0.5)
+    with average.applied(), job.refused("write=True", "trained weights"), s.unsharded(write=True):
+        pass
+    with s.unsharded(write=True), job.refused("inside unsharded"), average.applied():
+        pass
+    job.same_weights(s, job.model().to(job.device))

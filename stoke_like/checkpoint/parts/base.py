@@ -45,7 +45,9 @@ class Loading:
 
     @functools.cached_property
     def _stored_names(self) -> dict[str, str]:
-        return {uncompiled_name(name): name for name in self.state["model"]}
+        # A hook may have given a parameter another key, or none.
+        own = [key[6:] for key in self.state["tensors"] if key.startswith("model/")]
+        return {uncompiled_name(name): name for name in (*self.state["model"], *own)}
 
     def stored_name(self, name: str) -> str:
         """The source's name for a parameter or a state-dict key of this model.
@@ -98,6 +100,12 @@ class Saved(abc.ABC):
 
     def check(self, loading: Loading) -> None:
         """Loading, step 1: raise if the checkpoint does not fit. Nothing may change yet."""
+
+    def attempt(self, loading: Loading, doing: str) -> None:
+        """Loading, after all checks: run code of the user's that may yet refuse the checkpoint.
+
+        It may communicate. It then undoes its changes and raises on all ranks, naming `doing`.
+        """
 
     def clear(self) -> None:
         """Loading, step 2: drop what is under way. It may communicate."""

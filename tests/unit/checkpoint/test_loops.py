@@ -48,14 +48,10 @@ def test_a_load_in_the_middle_of_a_pass_rolls_it_back(tmp_path):
 
 
 def test_what_a_resume_would_get_wrong_is_reported(tmp_path):
-    model = nn.Linear(1, 1)
-    model.register_buffer("late", None)
-    s = stoke(model)
+    s = stoke()
     torch.optim.lr_scheduler.StepLR(s.optimizer, 1)
-    model.late = torch.ones(1)
     s.backward(s.model(DATA).mean())
-    with pytest.warns(StokeWarning, match="Not saved.*late"):
-        s.save(tmp_path)
+    s.save(tmp_path)
     with pytest.warns(StokeWarning) as given:
         stoke().resume(tmp_path)
     scheduler, window = (str(warning.message) for warning in given)
