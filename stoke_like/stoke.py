@@ -82,7 +82,7 @@ class Stoke(Stoke02Aliases):
         fairscale_fsdp: With `distributed="ddp"`, the same as `backend="fairscale-fsdp"`.
         configs: Config objects, such as `DDPConfig(...)`. Those of other backends are ignored.
         info_rank: The rank or ranks on which `print` and the status are shown.
-        verbose: Whether to print the status at the start, and each save and load.
+        verbose: Whether to print the status at the start, and each save, deletion and load.
         ema_weight: The newest loss's weight in `ema_loss`.
         backend: A name such as "ddp", "fsdp2" or "deepspeed-zero2". The default is "single" in
             one process, and "ddp" in several.
@@ -428,7 +428,7 @@ class Stoke(Stoke02Aliases):
             extension: The tag's ending.
             create_directory: Whether to make `path` if it does not exist.
             extras: Values of the script's own, which `load` and `resume` return.
-            keep: Afterwards, delete all but so many checkpoints of this name, numbers aside.
+            keep: Afterwards, delete all but so many of the run's saves of this name, numbers aside.
             blocking: With False, a copy is written while training goes on.
             trainable_only: Leave the frozen parameters out.
         """
@@ -436,8 +436,8 @@ class Stoke(Stoke02Aliases):
         options = SaveOptions(name, extension, create_directory, keep, blocking, trainable_only)
         with run.mesh.world.call("save()"):
             run.edits.settle_together()
-            extras = with_whole_values(extras)
-            tag = run.checkpoints.save(path, run.window.backward_steps, extras, options)
+            steps = run.window.backward_steps
+            tag = run.checkpoints.save(path, steps, extras, options, self._announce)
             # Afterwards, so that even a run whose ranks have drifted apart loses nothing.
             run.edits.compare()
         self._announce(f"{'Saved' if blocking else 'Saving'} {str(path).rstrip('/')}/{tag}")

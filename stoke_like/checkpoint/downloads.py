@@ -14,6 +14,7 @@ from stoke_like.runtime.host import cache_folder, lock_file
 
 Location = str | os.PathLike[str]
 _DOWNLOADS = 8
+_WEB = ("http://", "https://")
 # A run that was given an older copy may still open it.
 _SECONDS_TO_KEEP_OLDER = 7 * 24 * 3600
 # What the various stores call the things that change with a file's content.
@@ -52,7 +53,9 @@ def fetch(source: Folder, cache_dir: Location | None = None) -> Path:
     # The options hold the host or account, where the path does not.
     home = cache / _digest(f"{source} {source.filesystem.storage_options}")
     home.mkdir(parents=True, exist_ok=True)
-    name = source.path.partition("?")[0].rpartition("/")[2].rstrip(".") or "file"
+    # Only on the web does a question mark begin a query.
+    path = source.path.partition("?")[0] if source.path.startswith(_WEB) else source.path
+    name = path.rpartition("/")[2].rstrip(".") or "file"
     with open(home / "lock", "w") as lock:
         lock_file(lock)
         for _ in range(3):

@@ -80,7 +80,7 @@ class Export:
         spans = [span for key in origins for span in state["tensors"][key]["runs"]]
         source.verify(sorted({span[0] for span in spans}))
         for key, encoded in state["extra_state"].items():
-            if isinstance(value := source.value(encoded), Tensor):
+            if isinstance(value := source.value(encoded, notes=[]), Tensor):
                 self.weights[key] = _Weight(value, value.dtype, list(value.shape))
             else:
                 self.left_out.append(key)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from stoke_like.checkpoint.downloads import fetch
+from stoke_like.checkpoint.limits import INDEX_BYTES, check_size, parse_json
 from stoke_like.checkpoint.parts.optimizer_entries import describe_groups, describe_state
 from stoke_like.checkpoint.reading import Read, Source
 from stoke_like.checkpoint.snapshot import RankSnapshot
@@ -112,7 +113,8 @@ def _read(file: Folder) -> tuple[Mapping[str, Any], bool]:
     """The content, and whether it is an export of the trainable parameters alone."""
     paths = [fetch(file)]
     if file.path.endswith(".safetensors.index.json"):
-        names = sorted(set(json.loads(paths[0].read_bytes())["weight_map"].values()))
+        check_size(file, paths[0].stat().st_size, INDEX_BYTES)
+        names = sorted(set(parse_json(file, paths[0].read_bytes())["weight_map"].values()))
         if any("/" in name for name in names):
             raise CheckpointError("it names a file outside its folder.")
         paths = in_parallel(lambda name: fetch(file.parent / name), names, file.transfers)

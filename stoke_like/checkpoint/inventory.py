@@ -1,23 +1,27 @@
-"""The checkpoints in a folder: finding them, and deleting what is ours and no longer wanted."""
+"""The checkpoints in a folder: finding them among whatever else is there, and their order."""
 
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 import attrs
 
+from stoke_like.checkpoint.lineage import latest, newest_first
 from stoke_like.checkpoint.manifest import (
     MANIFEST,
     OWN_FILE,
+    START_BYTES,
+    TAG,
     DamagedError,
     Manifest,
     NewerFormatError,
 )
-from stoke_like.checkpoint.storage import Folder, in_parallel
+from stoke_like.checkpoint.storage import Folder, in_parallel, is_unreadable, printable
 from stoke_like.errors import CheckpointError
 
 #: Hugging Face's names for a model's weights, which an export has too.
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_MARKER = ".unfinished"
+MARKER = ".unfinished"
 _STOKE_02_FILE = re.compile(r"stoke-.*-backward-step-(\d+)(\.\w+)?")
 
 
@@ -33,6 +37,8 @@ class FolderEntry:
     condition: Literal["whole", "damaged", "newer", "unfinished", "foreign"]
     manifest: Manifest | None = None
     problem: str = ""
+    #: The ids of the saves in an unfinished one.
+    torn: tuple[str, ...] = ()
 
 
 def search(path: Folder) -> list[FolderEntry]:
@@ -47,16 +53,41 @@ def search(path: Folder) -> list[FolderEntry]:
     return entries
 
 
-def survey(root: Folder) -> list[FolderEntry]:
-    """Return the checkpoints in `root`: those of unknown age, then the whole ones, newest first."""
-    found = in_parallel(lambda tag: _examine(root, tag), root.names(), 2 * root.transfers)
+def survey(root: Folder, *, renamed: bool = True) -> list[FolderEntry]:
+    """Return the checkpoints in `root`: those of unknown age, then the whole ones, newest first.
 
-    def age(entry: FolderEntry) -> tuple[float, str, str]:
-        if entry.manifest is None:
-            return float("inf"), "", entry.tag
-        return entry.manifest.sequence, entry.manifest.created, entry.tag
+    Without `renamed`, only folders that are named like a checkpoint are looked into.
+    """
+    tags = [name for name in reversed(root.names()) if renamed or TAG.fullmatch(name)]
+    found = [*filter(None, in_parallel(lambda t: _examine(root, t), tags, 2 * root.transfers))]
+    places = {save: place for place, save in enumerate(newest_first(manifests_of(found)))}
+    return sorted(found, key=lambda entry: places[entry.manifest.save] if entry.manifest else -1)
 
-    return sorted(filter(None, found), key=age, reverse=True)
+
+def beside(checkpoint: Folder) -> list[FolderEntry]:
+    """Return the checkpoints in the folder that holds `checkpoint`, if that may be listed."""
+    try:
+        return survey(checkpoint.parent, renamed=False) if checkpoint.parent.path else []
+    except OSError:
+        return []
+
+
+def manifests_of(entries: Iterable[FolderEntry]) -> list[Manifest]:
+    """Return the manifests of the whole ones among `entries`."""
+    return [entry.manifest for entry in entries if entry.manifest]
+
+
+def doubt(root: Folder, entries: list[FolderEntry]) -> str | None:
+    """Return a warning if the first whole one of `entries` is not known to be the newest."""
+    saves = {manifest.save for manifest in latest(manifests_of(entries))}
+    if len(saves) < 2:
+        return None
+    tags = [printable(e.tag) for e in entries if e.manifest and e.manifest.save in saves]
+    return (
+        f"It is in doubt which checkpoint in {root} is the newest: {tags[0]} counts as that, but "
+        f"{', '.join(tags[1:4])} may be later, as they were saved without knowledge of each "
+        f"other. To use another, give its own path."
+    )
 
 
 def _examine(root: Folder, tag: str) -> FolderEntry | None:
@@ -64,16 +95,18 @@ def _examine(root: Folder, tag: str) -> FolderEntry | None:
     folder = root / tag
     try:
         names = folder.names()
-    except PermissionError:
-        if not tag or tag.startswith("stoke-"):
+        saves = {match["save"] for name in names if (match := OWN_FILE.fullmatch(name))}
+        if not saves and not (MANIFEST in names and _may_be_ours(folder, tag)):
+            return None
+    except OSError as error:
+        if not is_unreadable(error) or not tag:
             raise
-        return None
-    saves = {match["save"] for name in names if (match := OWN_FILE.fullmatch(name))}
-    if not saves and not (MANIFEST in names and _may_be_ours(folder, tag)):
-        return None
+        problem = f"{folder} cannot be read: {error.strerror or error}."
+        return FolderEntry(tag, "damaged", problem=problem) if TAG.fullmatch(tag) else None
     # Files without a marker were part of a whole checkpoint once.
-    if MANIFEST not in names and all(save + _MARKER in names for save in saves):
-        return FolderEntry(tag, "unfinished", problem=f"{folder} is torn: its save did not finish.")
+    if MANIFEST not in names and all(save + MARKER in names for save in saves):
+        problem = f"{folder} is torn: its save did not finish."
+        return FolderEntry(tag, "unfinished", problem=problem, torn=tuple(saves))
     try:
         return FolderEntry(tag, "whole", Manifest.read(folder))
     except DamagedError as error:
@@ -83,7 +116,14 @@ def _examine(root: Folder, tag: str) -> FolderEntry | None:
 
 
 def _may_be_ours(folder: Folder, tag: str) -> bool:
-    return tag.startswith("stoke-") or b'"format": "stoke_like"' in folder.read(MANIFEST)
+    if TAG.fullmatch(tag):
+        return True
+    try:
+        return b'"format": "stoke_like"' in folder.read_start(MANIFEST, START_BYTES)
+    except OSError as error:
+        if not is_unreadable(error):
+            raise
+        return False
 
 
 def _foreign_in(root: Folder) -> str | None:
@@ -98,64 +138,4 @@ def _foreign_in(root: Folder) -> str | None:
                 f"{root / name} is a folder of DeepSpeed's own. Turn it into one file with "
                 f"DeepSpeed's zero_to_fp32.py, and load that."
             )
-    return next((name for name in (WEIGHTS, INDEX) if name in names), None)
-
-
-def mark(folder: Folder, save: str, series: str) -> None:
-    """Write the marker which says that this save's files are no checkpoint without a manifest."""
-    folder.write(save + _MARKER, f"series:{series}".encode())
-    folder.sync()
-
-
-def is_marked(folder: Folder, save: str) -> bool:
-    """Whether this process sees the marker of `save` in `folder`."""
-    return (folder / (save + _MARKER)).exists()
-
-
-def unmark(folder: Folder, save: str) -> None:
-    """Delete the marker of `save`, once its manifest is in place."""
-    folder.remove(save + _MARKER)
-
-
-def remove_files(folder: Folder, but_of: str | None = None, only_of: str | None = None) -> None:
-    """Delete our files in `folder`: all, all `but_of` one save, or `only_of` one save.
-
-    Markers go last, so that a kill in between leaves something that is known to be torn. The folder
-    goes too if it is then empty.
-    """
-    matches = [match for name in folder.names() if (match := OWN_FILE.fullmatch(name))]
-    names = [m[0] for m in matches if m["save"] != but_of and only_of in (None, m["save"])]
-    for markers in (False, True):
-        chosen = [name for name in names if name.endswith(_MARKER) == markers]
-        in_parallel(folder.remove, chosen, folder.transfers)
-    folder.remove_if_empty()
-
-
-def prune(root: Folder, earlier: list[FolderEntry], series: str, keep: int) -> None:
-    """Delete the oldest checkpoints of `series` until `keep` are left, and its torn saves.
-
-    Call it after a save, which counts as one of `keep`. `earlier` holds the others, as `survey`
-    orders them. What a person has renamed, copied or linked is theirs, and one with a damaged
-    manifest stays for them to look at.
-    """
-    earlier = [entry for entry in earlier if not (root / entry.tag).is_link()]
-    same = [m for e in earlier if (m := e.manifest) and (m.tag, m.series) == (e.tag, series)]
-    for manifest in same[keep - 1 :]:
-        folder = root / manifest.tag
-        remove_files(folder, but_of=manifest.save)
-        mark(folder, manifest.save, series)
-        folder.remove(MANIFEST)
-        folder.sync()
-        remove_files(folder)
-    for entry in earlier:
-        if entry.condition == "unfinished" and _series_of(root / entry.tag) in (series, None):
-            remove_files(root / entry.tag)
-
-
-def _series_of(torn: Folder) -> str | None:
-    """Return the series that a torn save's marker names, if it names one.
-
-    A save of another series may be another Stoke's, and still being written.
-    """
-    markers = [torn.read(name) for name in torn.names() if name.endswith(_MARKER)]
-    return next((text.decode().removeprefix("series:") for text in markers if text), None)
+    return next((n for n in (WEIGHTS, INDEX) if n in names and (root / n).is_file()), None)

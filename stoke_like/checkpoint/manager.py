@@ -1,10 +1,11 @@
 """`save`, `load` and `resume`, as all ranks go through them together."""
 
+import contextlib
 import os
 import re
 import uuid
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -15,6 +16,8 @@ from stoke_like.checkpoint.collective_steps import run_everywhere, run_on_main
 from stoke_like.checkpoint.downloads import Location
 from stoke_like.checkpoint.foreign import ForeignFile
 from stoke_like.checkpoint.inventory import FolderEntry
+from stoke_like.checkpoint.limits import LimitError, check_value
+from stoke_like.checkpoint.lineage import RunHistory
 from stoke_like.checkpoint.manifest import MANIFEST, DamagedError, Manifest, NewerFormatError
 from stoke_like.checkpoint.parts.base import Loading, LoadOptions, Saved
 from stoke_like.checkpoint.reading import Source, Stored
@@ -22,10 +25,18 @@ from stoke_like.checkpoint.snapshot import RankSnapshot
 from stoke_like.checkpoint.storage import Folder, open_folder
 from stoke_like.errors import CheckpointError, StokeWarning
 from stoke_like.model.state_keys import StateKeys
+from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.parameters import ParameterTable
 from stoke_like.status import StokeStatus
 from stoke_like.training.update import NO_SIGNALS, Signal, StepResult, UpdateHook
+from stoke_like.weights.reading import with_whole_values
+
+_ONLY_WEIGHTS = (
+    "It is no checkpoint, but only weights, such as an earlier run's export: it has no optimizer, "
+    "steps or place in the data. To start from them on purpose, call load. To start from "
+    "scratch, move them away."
+)
 
 
 class NoCheckpointError(CheckpointError, FileNotFoundError):
@@ -80,6 +91,7 @@ class Checkpoints(UpdateHook):
         self._keys = keys
         #: Tags whose tensors a load has found damaged. `keep` must not count them.
         self._damaged: set[str] = set()
+        self._history = RunHistory()
         self._background = BackgroundSaves(mesh)
 
     def signals(self) -> frozenset[Signal]:
@@ -93,9 +105,23 @@ class Checkpoints(UpdateHook):
         """Wait for the background save, if there is one, and raise its error."""
         self._background.wait()
 
-    def save(self, path: Location, backward_steps: int, extras: Any, options: SaveOptions) -> str:
-        """Write a checkpoint into the folder `path`, or start doing so. Returns its tag."""
+    def save(
+        self,
+        path: Location,
+        backward_steps: int,
+        extras: Any,
+        options: SaveOptions,
+        announce: Callable[[str], None] = lambda message: None,
+    ) -> str:
+        """Write a checkpoint into the folder `path`, or start doing so. Returns its tag.
+
+        `announce` is told of each checkpoint that `keep` deletes.
+        """
         communicator = self._communicator
+        # What is beyond the limits cannot be walked. It is refused below, on all ranks together.
+        with contextlib.suppress(LimitError):
+            check_value(extras, "extras")
+            extras = with_whole_values(extras)
         self.wait()
         root, doing = self._agreed_folder(path), f"Saving to {path}"
         if not options.create_directory and not run_on_main(communicator, doing, root.exists):
@@ -114,11 +140,17 @@ class Checkpoints(UpdateHook):
             if not options.blocking:
                 snapshot.copy_to_host()
 
+        def write(ranks: Communicator) -> None:
+            outcome = writing.write(ranks, target, snapshot)
+            for folder in outcome.deleted:
+                announce(f"Deleted {folder} (keep={options.keep})")
+            self._report(outcome.warnings)
+
         run_everywhere(communicator, doing, collect)
         if options.blocking:
-            writing.write(communicator, target, snapshot)
+            write(communicator)
         else:
-            self._background.start(lambda own: writing.write(own, target, snapshot))
+            self._background.start(write)
         return target.tag
 
     def _agreed_target(self, root: Folder, steps: int, options: SaveOptions) -> writing.Target:
@@ -128,9 +160,9 @@ class Checkpoints(UpdateHook):
         tag += f".{extension.lstrip('.')}" if extension else ""
         series = re.sub(r"\d+(\.\d+)?", "#", str(name or ""))
         tag, series, save = self._communicator.broadcast((tag, series, uuid.uuid4().hex[:12]))
-        target = writing.Target(root, tag, series, options.keep, frozenset(self._damaged), save)
         self._damaged.discard(tag)
-        return target
+        damaged = frozenset(self._damaged)
+        return writing.Target(root, tag, series, options.keep, damaged, save, self._history)
 
     def _set_up(self) -> dict[str, Any]:
         status = self._status
@@ -145,7 +177,7 @@ class Checkpoints(UpdateHook):
 
     def load(self, path: Location, tag: str | None, options: LoadOptions) -> Loaded:
         """Like `load_if_any`, but raise where there is no checkpoint."""
-        loaded = self.load_if_any(path, tag, options)
+        loaded = self._load(path, tag, options, resuming=False)
         if loaded is None:
             raise NoCheckpointError(f"There is no checkpoint in {open_folder(path) / (tag or '')}.")
         return loaded
@@ -155,17 +187,23 @@ class Checkpoints(UpdateHook):
 
         `path` may also be a checkpoint itself, an export, or a file of weights.
         """
+        return self._load(path, tag, options, resuming=True)
+
+    def _load(
+        self, path: Location, tag: str | None, options: LoadOptions, *, resuming: bool
+    ) -> Loaded | None:
         self.wait()
         root = self._agreed_folder(path)
         if tag is not None:
             root /= run_on_main(
                 self._communicator, f"Loading {root / tag}", lambda: _named(root, tag)
             )
-        entries = run_on_main(
-            self._communicator, f"Searching {root}", lambda: inventory.search(root)
+        entries, beside = run_on_main(
+            self._communicator, f"Searching {root}", lambda: _search(root)
         )
+        self._history.found_torn(save for entry in beside for save in entry.torn)
         passed = []
-        for entry in entries:
+        for place, entry in enumerate(entries):
             if entry.condition == "newer":
                 raise NewerFormatError(entry.problem)
             try:
@@ -180,6 +218,15 @@ class Checkpoints(UpdateHook):
                     self._damaged.add(entry.tag)
                 continue
             self._report([f"Passed over: {problem}" for problem in passed])
+            if entry.manifest is not None:
+                doubt = inventory.doubt(root, entries[place:])
+                others = inventory.manifests_of(beside)
+                self._history.go_on_from(entry.manifest, others, in_doubt=doubt is not None)
+                loading.notes += [f"{doubt} keep deletes none that is there now."] if doubt else []
+            else:
+                self._history.start_over()
+                if resuming and "counters" not in loading.state:
+                    loading.notes.append(_ONLY_WEIGHTS)
             self._report([f"Loaded {root / entry.tag}. {note}" for note in loading.notes])
             return Loaded(str(root / entry.tag), loading.extras)
         if any(entry.condition != "unfinished" for entry in entries):
@@ -209,7 +256,9 @@ class Checkpoints(UpdateHook):
 
         def check() -> None:
             (source,) = sources
-            loadings.append(Loading(source, options, source.value(source.state.get("extras"))))
+            notes: list[str] = []
+            extras = source.value(source.state.get("extras"), None if options.strict else notes)
+            loadings.append(Loading(source, options, extras, notes))
             for part in self._parts:
                 part.check(loadings[0])
 
@@ -250,6 +299,13 @@ class Checkpoints(UpdateHook):
     def _report(self, notes: list[str]) -> None:
         for note in notes if self._communicator.rank == 0 else ():
             warnings.warn(note, StokeWarning, stacklevel=5)
+
+
+def _search(root: Folder) -> tuple[list[FolderEntry], list[FolderEntry]]:
+    """Return what to try loading, and the checkpoints that the run then comes after."""
+    entries = inventory.search(root)
+    chosen = bool(entries and entries[0].manifest and not entries[0].tag)
+    return entries, inventory.beside(root) if chosen else entries
 
 
 def _named(root: Folder, tag: str) -> str:

@@ -2,14 +2,14 @@
 
 import abc
 import collections
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stoke_like.checkpoint.manifest import Manifest, damage_named
+from stoke_like.checkpoint.limits import RANK_BYTES, STATE_BYTES, check_size, parse_json
+from stoke_like.checkpoint.manifest import DamagedError, Manifest, damage_named
 from stoke_like.checkpoint.storage import Folder, in_parallel
 from stoke_like.checkpoint.tensor_files import memory_of
 from stoke_like.checkpoint.values import decode, dtype_named
@@ -40,9 +40,9 @@ class Source(abc.ABC):
         self.fill([(key, 0, whole)])
         return whole
 
-    def value(self, encoded: Any) -> Any:
-        """Decode a value of `state`, with the tensors that it refers to."""
-        return decode(encoded, self.tensor)
+    def value(self, encoded: Any, notes: list[str] | None = None) -> Any:
+        """Decode a value of `state`, with the tensors that it refers to. `notes` is `decode`'s."""
+        return decode(encoded, self.tensor, notes)
 
 
 class Stored(Source):
@@ -55,7 +55,7 @@ class Stored(Source):
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self.folder = folder
         self.manifest = manifest
-        self.state = self._json(f"{manifest.save}.state.json")
+        self.state = self._json(f"{manifest.save}.state.json", STATE_BYTES)
 
     def verify(self, names: Sequence[str]) -> None:
         """Raise `DamagedError` unless these files match their checksums."""
@@ -79,7 +79,7 @@ class Stored(Source):
 
     def rank_state(self, rank: int) -> dict[str, Any] | None:
         name = f"{self.manifest.save}.rank{rank}.json"
-        return self.value(self._json(name)) if name in self.manifest.files else None
+        return self.value(self._json(name, RANK_BYTES)) if name in self.manifest.files else None
 
     def fill(self, requests: Sequence[Read]) -> None:
         reads: dict[str, list[tuple[int, torch.dtype, Tensor]]] = collections.defaultdict(list)
@@ -106,8 +106,15 @@ class Stored(Source):
         for part, stage in staged:
             part.copy_(stage)
 
-    def _json(self, name: str) -> Any:
+    def _json(self, name: str, limit: int) -> Any:
+        file = self.folder / name
         with damage_named(self.folder, name):
+            size = self.folder.size(name)
+            self.manifest.check_size(self.folder, name, size)
+            check_size(file, size, limit)
             data = self.folder.read(name)
-        self.manifest.check(self.folder, name, [data])
-        return json.loads(data)
+            self.manifest.check(self.folder, name, [data])
+            try:
+                return parse_json(file, data)
+            except ValueError as error:
+                raise DamagedError(f"{file} is damaged: it is no JSON.") from error

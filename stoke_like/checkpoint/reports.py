@@ -6,7 +6,7 @@ from typing import Any
 from stoke_like.checkpoint.inventory import FolderEntry
 from stoke_like.checkpoint.manifest import DamagedError
 from stoke_like.checkpoint.reading import Stored
-from stoke_like.checkpoint.storage import Folder, in_parallel
+from stoke_like.checkpoint.storage import Folder, in_parallel, printable
 
 _LONGEST_VALUE = 200
 
@@ -15,7 +15,7 @@ def summary(root: Folder, entry: FolderEntry) -> dict[str, Any]:
     """Describe a checkpoint from its manifest alone, for `checkpoint list`."""
     folder, manifest = root / entry.tag, entry.manifest
     report = {
-        "tag": folder.path.rpartition("/")[2],
+        "tag": printable(folder.path.rpartition("/")[2]),
         "path": str(folder),
         "condition": entry.condition,
         "problems": [entry.problem] if entry.problem else [],
@@ -83,6 +83,8 @@ def _brief(encoded: Any) -> Any:
     """An encoded value, with a word in place of whatever is long or no JSON."""
     if isinstance(encoded, dict) and "$" not in encoded:
         return {key: _brief(item) for key, item in encoded.items()}
+    if isinstance(encoded, dict) and "class" in encoded:
+        return f"<{encoded['class'].rpartition(':')[2]}>"
     if isinstance(encoded, dict):
         return f"<{encoded['$'].removeprefix('stored_')}>"
     if len(str(encoded)) > _LONGEST_VALUE:

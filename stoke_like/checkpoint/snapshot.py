@@ -73,9 +73,11 @@ class RankSnapshot:
 
     def encode(self, value: Any, where: str) -> Any:
         """`value` as JSON, with its large tensors added here. `where` names it in errors."""
-        return encode(
-            value, where, lambda t: self.add_whole(f"value/{self.rank}/{len(self.spans)}", t)
-        )
+
+        def store(tensor: Tensor) -> str:
+            return self.add_whole(f"value/{self.rank}/{len(self.spans)}", tensor)
+
+        return encode(value, where, store, self.require_format)
 
     def copy_to_host(self) -> None:
         """Copy the tensors, so that training may change the live ones."""

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import os
+import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,8 @@ _PERMANENT_ERRORS = (
     TypeError,
 )
 _CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+# What a path answers that is no readable file or folder, however often it is asked.
+_UNREADABLE = {errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO, errno.ENODEV, errno.ENOTCONN}
 
 
 class Folder:
@@ -46,7 +49,7 @@ class Folder:
         self.path = path
 
     def __str__(self) -> str:
-        return self.path
+        return printable(self.path)
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(os.path.join(self.path, name)) if name else self
@@ -82,23 +85,35 @@ class Folder:
         """Return the sorted names of the entries, or none if this path is no folder."""
         try:
             return sorted(os.listdir(self.path))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                return []
+            raise
+
+    def size(self, name: str) -> int:
+        """Return the number of bytes in the file `name`."""
+        return os.path.getsize(os.path.join(self.path, name))
 
     def read(self, name: str) -> bytes:
         """Return the whole content of the file `name`."""
-        return Path(self.path, name).read_bytes()
+        with self._open(name) as file:
+            return file.read()
+
+    def read_start(self, name: str, count: int) -> bytes:
+        """Return the first `count` bytes of the file `name`, or all if it has fewer."""
+        with self._open(name) as file:
+            return file.read(count)
 
     def stream(self, name: str) -> Iterator[Data]:
         """Yield the file `name` in pieces, each valid until the next is asked for."""
         buffer = memoryview(bytearray(_CHUNK))
-        with open(os.path.join(self.path, name), "rb", buffering=0) as file:
+        with self._open(name) as file:
             while size := file.readinto(buffer):
                 yield buffer[:size]
 
     def read_into(self, name: str, places: Sequence[tuple[int, memoryview]]) -> None:
         """Fill each buffer from its offset in the file, or raise `EOFError` past its end."""
-        with open(os.path.join(self.path, name), "rb") as file:
+        with self._open(name) as file:
             for offset, buffer in places:
                 file.seek(offset)
                 if file.readinto(buffer) != len(buffer):
@@ -143,6 +158,13 @@ class Folder:
         with contextlib.suppress(OSError):
             os.rmdir(self.path)
 
+    def _open(self, name: str) -> io.BufferedReader:
+        """Open a regular file. Reading a pipe or a device might never end."""
+        path = os.path.join(self.path, name)
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise OSError(errno.ENXIO, "Not a regular file", path)
+        return open(path, "rb")
+
 
 class RemoteFolder(Folder):
     """A `Folder` on an fsspec file system. Requests are retried, and listings are never cached.
@@ -157,7 +179,7 @@ class RemoteFolder(Folder):
         self.filesystem = filesystem
 
     def __str__(self) -> str:
-        return str(self.filesystem.unstrip_protocol(self.path))
+        return printable(self.filesystem.unstrip_protocol(self.path))
 
     def __truediv__(self, name: str) -> "RemoteFolder":
         return RemoteFolder(self.filesystem, f"{self.path}/{name}") if name else self
@@ -197,6 +219,21 @@ class RemoteFolder(Folder):
         inner = {path.rstrip("/") for path in paths} - {self.path}
         return sorted(path.rpartition("/")[2] for path in inner)
 
+    def size(self, name: str) -> int:
+        """Ask the server for the number of bytes in the file `name`."""
+        info = (self / name)._uncached(self.filesystem.info)
+        if info["type"] == "directory":
+            raise IsADirectoryError(errno.EISDIR, "Not a regular file", str(self / name))
+        # A web server need not say it.
+        return len(self.read(name)) if info["size"] is None else int(info["size"])
+
+    def read_start(self, name: str, count: int) -> bytes:
+        """Download the first `count` bytes of the file `name`, or all if it has fewer."""
+        # Stores refuse a range of an empty file.
+        if self.size(name) <= count:
+            return self.read(name)
+        return bytes(retried(self.filesystem.cat_file, f"{self.path}/{name}", start=0, end=count))
+
     def read(self, name: str) -> bytes:
         """Download the whole file `name`."""
         return bytes(retried(self.filesystem.cat_file, f"{self.path}/{name}"))
@@ -229,9 +266,17 @@ class RemoteFolder(Folder):
         if self.filesystem.async_impl:
             # An object appears whole or not at all.
             self.write(name, data)
+            return
+        from fsspec import AbstractFileSystem
+
+        self.write(scratch, data)
+        paths = f"{self.path}/{scratch}", f"{self.path}/{name}"
+        if getattr(self.filesystem.mv, "__func__", None) is AbstractFileSystem.mv:
+            # That one copies and deletes too, but takes its paths for glob patterns.
+            retried(self.filesystem.cp_file, *paths)
+            self.remove(scratch)
         else:
-            self.write(scratch, data)
-            retried(self.filesystem.mv, f"{self.path}/{scratch}", f"{self.path}/{name}")
+            retried(self.filesystem.mv, *paths)
 
     def sync(self) -> None:
         """Do nothing, since fsspec has no way to sync a folder."""
@@ -272,6 +317,16 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
         raise CheckpointError(f"{protocol}:// needs a package that is missing. {hint}") from error
     except ValueError as error:
         raise CheckpointError(f"Cannot open {text}: {error}") from error
+
+
+def printable(path: str) -> str:
+    """Return `path` with escapes for any bytes that are no UTF-8, which `print` would refuse."""
+    return path.encode(errors="backslashreplace").decode()
+
+
+def is_unreadable(error: OSError) -> bool:
+    """Whether `error` comes from what is at a path, and not from a failing disk or network."""
+    return isinstance(error, _PERMANENT_ERRORS) or error.errno in _UNREADABLE
 
 
 def retried(call: Callable[..., T], *args: Any, **kwargs: Any) -> T:

@@ -5,7 +5,6 @@ import datetime
 import json
 import math
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,13 +12,14 @@ import attrs
 import torch
 
 import stoke_like
-from stoke_like.checkpoint import inventory
+from stoke_like.checkpoint import inventory, limits, pruning
 from stoke_like.checkpoint.collective_steps import run_everywhere, run_on_main
+from stoke_like.checkpoint.lineage import RunHistory
 from stoke_like.checkpoint.manifest import MANIFEST, Manifest, size_and_checksum
 from stoke_like.checkpoint.snapshot import RankSnapshot, StoredSpan
 from stoke_like.checkpoint.storage import Data, Folder, in_parallel
 from stoke_like.checkpoint.tensor_files import lay_out, memory_of
-from stoke_like.errors import CheckpointError, StokeWarning
+from stoke_like.errors import CheckpointError
 from stoke_like.parallel.communicator import Communicator
 
 # A file on its way from an accelerator or to a URL is in memory, so it is a small part of a rank's.
@@ -43,6 +43,7 @@ class Target:
     damaged: frozenset[str]
     #: The save's id, with which the name of each of its files starts.
     save: str
+    history: RunHistory
 
     @property
     def folder(self) -> Folder:
@@ -50,7 +51,15 @@ class Target:
         return self.root / self.tag
 
 
-def write(communicator: Communicator, target: Target, snapshot: RankSnapshot) -> None:
+@attrs.define
+class Outcome:
+    """What the user is to be told of a save that is whole."""
+
+    deleted: list[str] = attrs.Factory(list)
+    warnings: list[str] = attrs.Factory(list)
+
+
+def write(communicator: Communicator, target: Target, snapshot: RankSnapshot) -> Outcome:
     """Write all ranks' snapshots as one checkpoint.
 
     Files carry their save's id, so an existing checkpoint is untouched until the manifest, which
@@ -62,27 +71,25 @@ def write(communicator: Communicator, target: Target, snapshot: RankSnapshot) ->
         results = run_everywhere(
             communicator, doing, lambda: _write_own(communicator.rank, target, snapshot)
         )
-        manifest, earlier = run_on_main(
-            communicator, doing, lambda: _describe(target, snapshot, results)
-        )
+        described = run_on_main(communicator, doing, lambda: _describe(target, snapshot, results))
     except CheckpointError:
         if communicator.rank == 0:
             # The disk may be full, and these are of no use.
             with contextlib.suppress(Exception):
-                inventory.remove_files(folder, only_of=target.save)
+                pruning.remove_files(folder, only_of=target.save)
         raise
     # Nothing is removed if this fails: the manifest may have arrived all the same.
-    run_on_main(communicator, doing, lambda: _commit(target, manifest, earlier))
+    return run_on_main(communicator, doing, lambda: _commit(target, *described))
 
 
 def _begin(target: Target) -> None:
     target.folder.create()
-    inventory.mark(target.folder, target.save, target.series)
+    pruning.mark(target.folder, target.save, target.series, target.history.leg)
 
 
 def _wait_for_folder(target: Target) -> None:
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
-    while not inventory.is_marked(target.folder, target.save):
+    while not pruning.is_marked(target.folder, target.save):
         if time.monotonic() > deadline:
             raise CheckpointError(
                 "it does not see the folder that rank 0 made. The hosts do not share this path: "
@@ -100,7 +107,7 @@ def _write_own(rank: int, target: Target, snapshot: RankSnapshot) -> dict[str, A
     parts = {f"{prefix}.{n}.safetensors": part for n, part in enumerate(_parts(snapshot.spans))}
     written = in_parallel(lambda n: _write_part(folder, n, parts[n]), parts, folder.transfers)
     files = {name: checksum for name, (checksum, _) in zip(parts, written, strict=True)}
-    files[f"{prefix}.json"] = _write(folder, f"{prefix}.json", [json.dumps(snapshot.own).encode()])
+    files[f"{prefix}.json"] = _write_json(folder, f"{prefix}.json", snapshot.own, limits.RANK_BYTES)
     folder.sync()
     return {
         "format_version": snapshot.format_version,
@@ -125,6 +132,12 @@ def _write(folder: Folder, name: str, pieces: list[Data]) -> list[int]:
     return size_and_checksum(pieces)
 
 
+def _write_json(folder: Folder, name: str, value: Any, limit: int) -> list[int]:
+    data = json.dumps(value, separators=(",", ":")).encode()
+    limits.check_size(name, len(data), limit)
+    return _write(folder, name, [data])
+
+
 def _parts(spans: Part) -> Iterator[Part]:
     total = sum(span.nbytes for _, _, span in spans)
     limit = min(max(total // _FILES_PER_RANK, _SMALLEST_FILE), _LARGEST_FILE)
@@ -145,8 +158,8 @@ def _parts(spans: Part) -> Iterator[Part]:
 
 def _describe(
     target: Target, snapshot: RankSnapshot, results: list[dict[str, Any]]
-) -> tuple[Manifest, list[inventory.FolderEntry]]:
-    """Write `state.json`. Returns the manifest, and the other checkpoints beside this one."""
+) -> tuple[Manifest, list[inventory.FolderEntry], Outcome]:
+    """Write `state.json`. Returns the manifest, the folder's checkpoints, and any warnings."""
     folder, state = target.folder, snapshot.common
     files: dict[str, list[int]] = {}
     # A run without an optimizer has no such key.
@@ -161,20 +174,48 @@ def _describe(
             state["tensors"][key]["runs"].append(span)
     _check_complete(state["tensors"])
     name = f"{target.save}.state.json"
-    files[name] = _write(folder, name, [json.dumps(state, separators=(",", ":")).encode()])
+    files[name] = _write_json(folder, name, state, limits.STATE_BYTES)
     entries = inventory.survey(target.root)
+    beside, outcome = inventory.manifests_of(entries), Outcome()
+    strays = target.history.strays(target.root, target.series, beside)
+    outcome.warnings += _warnings(target, entries, strays)
+    sequence, lineage = target.history.add_save(
+        target.root, target.tag, target.series, beside, in_doubt=bool(strays)
+    )
     versions = {"stoke_like": stoke_like.__version__, "torch": str(torch.__version__)}
     manifest = Manifest(
         format_version=max(result["format_version"] for result in results),
         save=target.save,
         tag=target.tag,
-        sequence=1 + max((e.manifest.sequence for e in entries if e.manifest), default=0),
+        sequence=sequence,
         series=target.series,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         summary=state["set_up"] | state["counters"] | versions,
+        lineage=lineage,
         files=files,
     )
-    return manifest, [entry for entry in entries if entry.tag not in {target.tag, *target.damaged}]
+    limits.check_size(MANIFEST, len(manifest.to_bytes()), limits.MANIFEST_BYTES)
+    if not pruning.is_marked(folder, target.save):
+        raise CheckpointError("another process deleted its files while they were written.")
+    return manifest, entries, outcome
+
+
+def _warnings(
+    target: Target, entries: list[inventory.FolderEntry], strays: list[Manifest]
+) -> Iterator[str]:
+    if strays:
+        yield (
+            f"{target.root / strays[0].tag} is of another branch of this run, and was copied here, "
+            f"so the order is in doubt. {target.tag} now counts as the newest, and keep deletes "
+            f"none of the checkpoints that were here before it."
+        )
+    for entry in entries:
+        replaced = entry.manifest if entry.tag == target.tag else None
+        if replaced and not target.history.may_replace(replaced):
+            yield (
+                f"{target.folder} has replaced another run's checkpoint of the same name and "
+                f"step. To keep both, give each run its own name or folder."
+            )
 
 
 def _check_complete(tensors: dict[str, Any]) -> None:
@@ -188,14 +229,18 @@ def _check_complete(tensors: dict[str, Any]) -> None:
             raise CheckpointError(f"the ranks hold {stored} of the {size} elements of {key}.")
 
 
-def _commit(target: Target, manifest: Manifest, earlier: list[inventory.FolderEntry]) -> None:
+def _commit(
+    target: Target, manifest: Manifest, entries: list[inventory.FolderEntry], outcome: Outcome
+) -> Outcome:
     folder = target.folder
     folder.replace(MANIFEST, manifest.to_bytes(), f"{target.save}.manifest")
     try:
-        inventory.unmark(folder, target.save)
-        inventory.remove_files(folder, but_of=target.save)
+        pruning.unmark(folder, target.save)
+        pruning.remove_files(folder, but_of=target.save)
         if target.keep is not None:
-            inventory.prune(target.root, earlier, target.series, target.keep)
+            beside = [entry for entry in entries if entry.tag not in target.damaged]
+            for gone in pruning.prune(target.root, manifest, beside, target.history, target.keep):
+                outcome.deleted.append(str(gone))
     except Exception as error:
-        message = f"{folder} is saved, but older files could not be deleted: {error}"
-        warnings.warn(message, StokeWarning, stacklevel=2)
+        outcome.warnings.append(f"{folder} is saved, but older files could not be deleted: {error}")
+    return outcome

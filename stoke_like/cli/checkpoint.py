@@ -51,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
         entries = [entry for entry in inventory.search(root) if entry.condition != "foreign"]
         if not entries and not (args.action == "list" and root.exists() and not root.is_file()):
             raise argparse.ArgumentError(None, f"There is no stoke_like checkpoint in {root}.")
+        if args.action != "verify" and (doubt := inventory.doubt(root, entries)):
+            print(f"warning: {doubt}", file=sys.stderr)
         return _ACTIONS[args.action][0](args, root, entries)
     except argparse.ArgumentError:
         raise

@@ -36,6 +36,23 @@ def round_trip(s, url, store):
         same(weights(train(other)), weights(train(s)), 1e-6)
 
 
+def brackets(s, url, store):
+    url += "/layers[64,64]*"
+    for n in range(2):
+        _, tag = train(s).save(url, "[a]", extras=n, keep=1)
+    assert s.resume(url) == s.load(url, tag) == 1
+    assert storage.open_folder(url).names() == [tag]
+    assert json.loads(local_path(f"{url}/{tag}/manifest.json").read_text())["tag"] == tag
+
+
+def neighbours(s, url, store):
+    if s.is_main:
+        store.pipe_file(f"{url}/empty/manifest.json", b"")
+        store.pipe_file(f"{url}/large/manifest.json", b"[" * 100_000)
+    s.save(url, extras="whole", keep=1)
+    assert s.resume(url) == "whole"
+
+
 def damage(s, url, store):
     s.save(url, "a", extras="replaced")
     s.save(url, "a", extras="older")
@@ -125,7 +142,9 @@ def ranks(protocol, tmp_path_factory):
 
 
 @on_ranks
-@pytest.mark.parametrize("check", [round_trip, damage, retries, export, foreign_file])
+@pytest.mark.parametrize(
+    "check", [round_trip, brackets, neighbours, damage, retries, export, foreign_file]
+)
 def test_through_the_real_client(protocol, check):
     store = fsspec.filesystem(protocol)
     with stoke(backend="fsdp2") as s:

@@ -1,6 +1,5 @@
 """What a checkpoint holds, and what becomes of it in another run."""
 
-import argparse
 import collections
 import json
 import pathlib
@@ -97,7 +96,7 @@ def test_extras_come_back_as_they_were(s, extras):
 @pytest.mark.parametrize(
     "unsafe",
     [
-        argparse.Namespace(),
+        object(),
         print,
         np.array([None]),
         torch.eye(2).to_sparse(),

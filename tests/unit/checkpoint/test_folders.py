@@ -152,7 +152,7 @@ def test_a_newer_format_is_refused_and_never_passed_over_or_deleted(s, tmp_path)
     file = saved(s, tmp_path) / "manifest.json"
     file.write_text(json.dumps({"format": "stoke_like", "format_version": 3}))
     for place in (tmp_path, file.parent):
-        with pytest.raises(CheckpointError, match="version 2, which is newer.*Upgrade"):
+        with pytest.raises(CheckpointError, match="version 3, which is newer.*Upgrade"):
             s.resume(place)
     saved(s, tmp_path, keep=1)
     assert file.exists()
