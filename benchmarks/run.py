@@ -13,12 +13,15 @@ import torch
 from by_hand import DRIVERS
 
 HERE = Path(__file__).parent
+# Freed memory goes back to the system at once, so that the resident size is what is in use.
+EXACT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "16384"}
 TITLES = {
     "one-process": "One process: time per micro-step",
     "backends": "Several ranks: time per update",
     "muon": "Muon with AdamW on several ranks: time per update",
     "memory": "Several ranks: peak memory",
     "checkpoints": "Checkpoints under FSDP2: time",
+    "chunked-loss": "The chunked loss: a step on 2,048 tokens, with a vocabulary of 32,000",
 }
 
 
@@ -33,6 +36,9 @@ def measure(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
     launch = ["-m", "stoke_like", "launch", "-n", str(ranks), *gpu]
     if part == "one-process":
         return run([str(HERE / "one_process.py"), *gpu])
+    if part == "chunked-loss":
+        command = [str(HERE / "chunked_loss.py"), *gpu]
+        return [*run([*command, "--memory"], **EXACT_MEMORY), *run(command)]
     if part == "checkpoints":
         # Beside the checkout, since the system's temporary folder may be in memory.
         with tempfile.TemporaryDirectory(dir=HERE.parent) as folder:
@@ -40,7 +46,7 @@ def measure(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
     if part == "muon":
         return run([*launch, str(HERE / "muon.py")])
     flags = ["--memory"] if part == "memory" else []
-    env = {"MALLOC_MMAP_THRESHOLD_": "16384"} if flags else {}
+    env = EXACT_MEMORY if flags else {}
     script = str(HERE / "backends.py")
     return [row for name in args.backends for row in run([*launch, script, name, *flags], **env)]
 

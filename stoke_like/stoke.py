@@ -33,9 +33,11 @@ from stoke_like.facade.aliases import Loss, Stoke02Aliases, read_only
 from stoke_like.facade.assembly import Assembly
 from stoke_like.facade.ownership import is_trained
 from stoke_like.facade.run import Run
+from stoke_like.facade.sharded_frozen import add_sharded
 from stoke_like.model.frozen import FrozenModel, take_main_ranks_weights
 from stoke_like.model.precision import NO_CONTEXT
 from stoke_like.monitoring.progress import Watched
+from stoke_like.monitoring.regions import Region, profiler
 from stoke_like.monitoring.sinks import LogSink, sinks_for
 from stoke_like.parallel.joining import GatherOptions
 from stoke_like.status.stoke_status import StokeStatus, status_from_arguments
@@ -94,6 +96,8 @@ class Stoke(Stoke02Aliases):
         global_batch_size: The samples in one update over all ranks, in place of `grad_accum_steps`.
         activation_checkpointing: True to recompute the model's repeated blocks in the backward and
             not keep their activations, or the classes of the blocks, or their names.
+        chunked_loss: Whether a language model that is called with `labels` computes its loss a few
+            tokens at a time, without ever holding all logits. Its `.logits` is then None.
         compile: True, or keywords for `torch.compile`, to compile the forward.
         skip_nonfinite: Whether all ranks skip an update whose gradient is not finite. This is
             always on in fp16.
@@ -131,6 +135,7 @@ class Stoke(Stoke02Aliases):
         seed: int | None = None,
         global_batch_size: int | None = None,
         activation_checkpointing: bool | type[nn.Module] | Sequence[type[nn.Module] | str] = False,
+        chunked_loss: bool = False,
         compile: bool | Mapping[str, Any] = False,
         skip_nonfinite: bool = False,
         timeout: float = 600,
@@ -157,6 +162,7 @@ class Stoke(Stoke02Aliases):
 
         Where parameters are sharded, all ranks call it together.
         """
+        _region = profiler._is_profiler_enabled and Region("Stoke.model")
         run, with_gradients = self._run.require_open(), torch.is_grad_enabled()
         if with_gradients:
             if run.swap.set_aside:
@@ -173,6 +179,7 @@ class Stoke(Stoke02Aliases):
 
         It neither communicates nor waits for the device.
         """
+        _region = profiler._is_profiler_enabled and Region("Stoke.loss")
         run = self._run.require_open()
         if run.precision.low is None and run.precision.old is None:
             result, scalars = run.loss_functions(args, kwargs)
@@ -190,6 +197,7 @@ class Stoke(Stoke02Aliases):
         is the mean of, such as tokens. By default that is the samples in the batch from
         `DataLoader`; without one, all micro-batches weigh the same.
         """
+        _region = profiler._is_profiler_enabled and Region("Stoke.backward")
         run = self._run.require_open()
         if not run.trains:
             raise StokeError(
@@ -213,6 +221,7 @@ class Stoke(Stoke02Aliases):
         With `norms=True` on all ranks, the result of an update has each trained parameter's
         `grad_norms` and `weight_norms`. That waits for the device.
         """
+        _region = profiler._is_profiler_enabled and Region("Stoke.step")
         run = self._run.require_open()
         return run.update(norms=norms) if run.window.acknowledge_step() else NOT_DUE
 
@@ -221,6 +230,7 @@ class Stoke(Stoke02Aliases):
 
         Nothing happens if the window is empty. `norms` is as in `step`.
         """
+        _region = profiler._is_profiler_enabled and Region("Stoke.flush")
         run = self._run.require_open()
         return NOT_DUE if run.window.is_empty else run.update(norms=norms)
 
@@ -300,12 +310,17 @@ class Stoke(Stoke02Aliases):
         return self._run.require_open().averages.add(decay)
 
     def add_frozen(
-        self, module: nn.Module, device: torch.device | str | int | None = None
+        self,
+        module: nn.Module,
+        device: torch.device | str | int | None = None,
+        *,
+        shard: bool = False,
     ) -> FrozenModel:
         """Add a model that is only evaluated, such as a teacher. Call the result like the module.
 
         All ranks call this together. The module goes beside the trained model, or on `device`, or
-        stays where its `device_map` has spread it.
+        stays where its `device_map` has spread it. With `shard`, each of N ranks holds about 1/N of
+        it, and all call the result together.
         """
         if not isinstance(module, nn.Module):
             raise TypeError(f"add_frozen takes a torch.nn.Module, not {type(module).__name__}.")
@@ -314,6 +329,8 @@ class Stoke(Stoke02Aliases):
                 "This module shares layers with a model that is being trained, so it cannot be "
                 "frozen. Add a copy.deepcopy() of it, which all ranks take together."
             )
+        if shard and self.world_size > 1:
+            return add_sharded(self._run.require_open(), module, device)
         run = self._run.require_open()
         frozen = FrozenModel(module, run.precision, self.device, device)
         with run.mesh.world.call("add_frozen()"):
@@ -355,6 +372,7 @@ class Stoke(Stoke02Aliases):
 
     def barrier(self) -> None:
         """Wait until all ranks have called it."""
+        _region = profiler._is_profiler_enabled and Region("Stoke.barrier")
         self._run.require_open().mesh.world.barrier()
 
     def main_first(self) -> AbstractContextManager[None]:
@@ -366,11 +384,13 @@ class Stoke(Stoke02Aliases):
 
         `x` is a number, a tensor, or a list or dict of them.
         """
+        _region = profiler._is_profiler_enabled and Region("Stoke.all_reduce")
         IN_HAND.warn_of_unnoticed_filler()
         return self._run.require_open().mesh.data.all_reduce(with_whole_values(x), op)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         """The object that rank `src` passes, on all ranks."""
+        _region = profiler._is_profiler_enabled and Region("Stoke.broadcast")
         received: T = self._run.require_open().mesh.world.broadcast(with_whole_values(obj), src)
         return received
 
@@ -381,6 +401,7 @@ class Stoke(Stoke02Aliases):
         right, up to the widest. With `grad=True` gradients flow back to the rank that each row came
         from, as a contrastive loss needs; without it the result is detached.
         """
+        _region = profiler._is_profiler_enabled and Region("Stoke.gather")
         run, options = self._run.require_open(), GatherOptions(pad, grad)
         if grad and torch.is_grad_enabled() and run.mesh.data.size > 1:
             run.batches.on_differentiable_gather(x)
@@ -432,6 +453,7 @@ class Stoke(Stoke02Aliases):
             blocking: With False, a copy is written while training goes on.
             trainable_only: Leave the frozen parameters out.
         """
+        _region = profiler._is_profiler_enabled and Region("Stoke.save")
         run = self._run.require_open()
         options = SaveOptions(name, extension, create_directory, keep, blocking, trainable_only)
         with run.mesh.world.call("save()"):
@@ -457,12 +479,14 @@ class Stoke(Stoke02Aliases):
         With `keep_settings`, a learning rate, schedule or other option that the script has changed
         since the save keeps its new value. Without, the checkpoint's holds, with a warning.
         """
+        _region = profiler._is_profiler_enabled and Region("Stoke.load")
         run = self._run.require_open()
         with run.mesh.world.call("load()"), run.edits.replacing_masters():
             return self._extras(run.checkpoints.load(path, tag, LoadOptions(strict, keep_settings)))
 
     def resume(self, path: Location, *, keep_settings: bool = False) -> Any:
         """Like `load(path)`, but return None if, and only if, there is no checkpoint yet."""
+        _region = profiler._is_profiler_enabled and Region("Stoke.resume")
         run = self._run.require_open()
         with run.mesh.world.call("resume()"), run.edits.replacing_masters():
             loaded = run.checkpoints.load_if_any(
@@ -521,6 +545,7 @@ class Stoke(Stoke02Aliases):
 
         All ranks call it together, with the same names. `step` defaults to `optimizer_steps`.
         """
+        _region = profiler._is_profiler_enabled and Region("Stoke.log")
         if not isinstance(values, Mapping):
             raise TypeError(f'log takes a dict, such as {{"loss": loss}}, not {values!r}.')
         run = self._run.require_open()
@@ -536,7 +561,8 @@ class Stoke(Stoke02Aliases):
     ) -> None:
         """Add a destination for `log`: a sink, a `.jsonl` file, or a folder for `metrics.jsonl`.
 
-        `tensorboard` also writes TensorBoard's events, in the same folder.
+        `tensorboard` also writes TensorBoard's events, in the same folder. "wandb://project" and
+        "mlflow://experiment" name those trackers.
         """
         run = self._run.require_open()
         for sink in sinks_for(target, tensorboard=tensorboard, writes=self.is_main):

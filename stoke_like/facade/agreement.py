@@ -22,6 +22,7 @@ _SETTINGS = (
     "seed",
     "sync_batch_norm",
     "activation_checkpointing",
+    "chunked_loss",
     "amp_config",
     "apex_config",
     "deepspeed_config",

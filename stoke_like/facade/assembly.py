@@ -27,6 +27,7 @@ from stoke_like.facade import ownership
 from stoke_like.facade.agreement import check_agreement, check_own_gpu
 from stoke_like.facade.run import Run
 from stoke_like.model.changes import ChangeGuard
+from stoke_like.model.chunked_loss import chunk_losses
 from stoke_like.model.copies import Copies
 from stoke_like.model.forwards import checkpoint_activations
 from stoke_like.model.precision import Precision
@@ -92,6 +93,7 @@ class Assembly:
                 self._prepare_weights()
                 self._remember_plain_model()
                 self._synchronize_batch_norm()
+                self._chunk_losses()
                 self._prepare_layers()
                 self._checkpoint_activations()
                 self._wrap_in_backend()
@@ -204,6 +206,10 @@ class Assembly:
             group = run.mesh.second_data_group()
             ranks = StatisticsGroup(group, run.batches.in_filler, run.mesh.data.call)
             synchronize_batch_norm(layers, ranks, run.undo)
+
+    def _chunk_losses(self) -> None:
+        if self._run.status.chunked_loss:
+            chunk_losses(self._run.module, self._run.status, self._run.undo)
 
     def _prepare_layers(self) -> None:
         run = self._run

@@ -11,12 +11,14 @@ from stoke_like.model.precision import Precision
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.runtime.transfers import arguments_to_device
 
+DIFFERENT_MODELS = "The ranks passed different models to add_frozen(). Build the same on all."
+
 
 class FrozenModel(nn.Module):
     """A module that is only evaluated: without gradients, and in the run's precision.
 
-    Call it like the module. It is whole on every rank under every backend, so ranks may call it
-    unequally often.
+    Call it like the module. Unless it is sharded it is whole on every rank, so ranks may call it
+    unequally often. Without `move`, the caller is going to put it on the student's device.
     """
 
     def __init__(
@@ -25,6 +27,8 @@ class FrozenModel(nn.Module):
         precision: Precision,
         student_device: torch.device,
         device: torch.device | str | int | None,
+        *,
+        move: bool = True,
     ) -> None:
         super().__init__()
         spread = bool(getattr(module, "hf_device_map", None))
@@ -35,12 +39,13 @@ class FrozenModel(nn.Module):
         if not spread:
             if any(parameter.is_meta for parameter in module.parameters()):
                 raise StokeError("A frozen model needs its weights: load them before add_frozen().")
-            module.to(student_device if device is None else device)
+            if move:
+                module.to(student_device if device is None else device)
         drop_kept_precision(module)
         self.module = module.requires_grad_(False).eval()
         self._student_device = student_device
         devices = (p.device for p in module.parameters() if not p.is_meta)
-        self._input_device = next(devices, student_device)
+        self._input_device = next(devices, student_device) if move else student_device
         # A student that was widened gives fp32 to a teacher that is still in 16 bits.
         old = precision.old if precision.low is None else None
         self._precision = Precision(self._input_device.type, precision.low, old=old)
@@ -74,9 +79,7 @@ def take_main_ranks_weights(module: nn.Module, communicator: Communicator) -> No
     own = [(tuple(t.shape), float(t.sum(dtype=torch.float32).nan_to_num())) for t in tensors]
     everyones = communicator.gather_objects(own)
     if len({tuple(shape for shape, _ in sums) for sums in everyones}) > 1:
-        raise StokeError(
-            "The ranks passed different models to add_frozen(). Build the same on all."
-        )
+        raise StokeError(DIFFERENT_MODELS)
     for tensor, sums in zip(tensors, zip(*everyones, strict=True), strict=True):
         if len(set(sums)) > 1:
             on_host = tensor.detach().cpu()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from stoke_like.errors import StokeError
+from stoke_like.monitoring.trackers import TRACKERS
 from stoke_like.validation.machine import is_installed
 
 
@@ -88,7 +89,8 @@ def sinks_for(
         yield from [target] if writes else []
         return
     if "://" in os.fspath(target):
-        raise ValueError(f"log_to appends to local files, and {target} is a URL. Pass a sink.")
+        yield from _tracker(os.fspath(target), tensorboard=tensorboard, writes=writes)
+        return
     if tensorboard and not is_installed("tensorboard"):
         raise StokeError('TensorBoard is missing. Run pip install "stoke_like[tensorboard]".')
     if writes:
@@ -97,3 +99,25 @@ def sinks_for(
         yield JsonLines(file)
         if tensorboard:
             yield TensorBoard(file.parent)
+
+
+def _tracker(url: str, *, tensorboard: bool, writes: bool) -> Iterator[LogSink]:
+    """The sink that `wandb://project/run` or `mlflow://experiment/run` names."""
+    scheme, _, names = url.partition("://")
+    if scheme not in TRACKERS:
+        raise ValueError(
+            f'log_to appends to local files, and {url} is a URL. Pass "wandb://project", '
+            f'"mlflow://experiment" or a sink.'
+        )
+    if tensorboard:
+        raise ValueError("tensorboard=True needs a folder. Name one in another call of log_to.")
+    if not is_installed(scheme):
+        raise StokeError(f'{scheme} is missing. Run pip install "stoke_like[{scheme}]".')
+    if writes:
+        # An experiment's name may be a path, so the run's is what follows the last slash.
+        group, run = names.rsplit("/", 1) if "/" in names else (names, "")
+        try:
+            sink = TRACKERS[scheme](group or None, run or None)
+        except Exception as error:
+            raise StokeError(f"{url} could not be opened: {error}") from error
+        yield sink

@@ -120,6 +120,7 @@ class StokeStatus:
         precision: str | None = None,
         global_batch_size: int | None = None,
         activation_checkpointing: bool | _Block | Sequence[_Block] = False,
+        chunked_loss: bool = False,
         compile: bool | Mapping[str, Any] | None = False,
         skip_nonfinite: bool = False,
         seed: int | None = None,
@@ -195,6 +196,10 @@ class StokeStatus:
     activation_checkpointing = _view(
         lambda r: r.request.activation_checkpointing,
         "What to checkpoint: False, True for the repeated blocks, or a tuple of classes and names.",
+    )
+    chunked_loss = _view(
+        lambda r: r.request.chunked_loss,
+        "Whether a language model computes its loss without holding all logits.",
     )
     compile = _view(lambda r: r.request.compile, "Keywords for `torch.compile`; None is off.")
     seed = _view(lambda r: r.request.seed, "The seed that each rank's random stream derives from.")
@@ -363,6 +368,8 @@ class StokeStatus:
         }
         if self.is_fp16_apex:
             lines["APEX IMPLEMENTATION"] = self.apex_implementation
+        if self.chunked_loss:
+            lines["CHUNKED LOSS"] = True
         return "\n".join(["STOKE STATE:", *(f"    {k}: {v}" for k, v in lines.items())])
 
 

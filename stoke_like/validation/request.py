@@ -125,6 +125,7 @@ class Request:
     precision: str | None = _argument(optional(one_of(PRECISIONS)), None)
     global_batch_size: int | None = _argument(optional(integer(1)), None)
     activation_checkpointing: bool | tuple[Any, ...] = _argument(_checkpointing, False)
+    chunked_loss: bool = _argument(boolean, False)
     compile: dict[str, Any] | None = _argument(_compile, None)
     skip_nonfinite: bool = _argument(boolean, False)
     seed: int | None = _argument(optional(integer(0, 2**63 - 1)), None)

@@ -193,3 +193,16 @@ def test_a_failing_sink_is_reported_and_spares_the_others(s):
 def test_refusals(s, call, error, text):
     with pytest.raises(error, match=text):
         call(s)
+
+
+def test_the_profiler_shows_our_calls_around_their_operators(s, tmp_path):
+    with torch.profiler.profile() as profile:
+        train(s, DATA[:4])
+        with contextlib.suppress(RuntimeError):
+            s.model(torch.ones(1, 5))
+        s.save(tmp_path)
+    ours = [event for event in profile.events() if event.name.startswith("Stoke.")]
+    names = ["model", "loss", "backward", "step", "model", "save"]
+    assert [event.name for event in ours] == [f"Stoke.{name}" for name in names]
+    assert all(event.cpu_parent is None for event in ours)
+    assert [child.name for child in ours[0].cpu_children] == ["aten::linear"]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stoke_like.model.deferred_logits import DeferredLogits
 from stoke_like.model.precompiled import is_compile_wrapper
 from stoke_like.parallel.shards import Shard
 from stoke_like.runtime.heap import Trimmer
@@ -172,6 +173,8 @@ def accept_any_values() -> None:
         results: dict[int, tuple[Tensor, Tensor]] = {}
 
         def once(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, DeferredLogits):
+                return tensor  # They have no graph yet. `UnitRuns` starts the head's backward.
             if id(tensor) not in results:
                 results[id(tensor)] = tensor, function(tensor)
             return results[id(tensor)][1]

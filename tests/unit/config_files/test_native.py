@@ -256,7 +256,7 @@ ARGUMENTS = st.fixed_dictionaries(
         "backend": st.sampled_from(list(BACKENDS)),
         "precision": st.sampled_from(list(PRECISIONS)),
         **dict.fromkeys(["batch_size_per_device", "grad_accum_steps", "global_batch_size"], COUNT),
-        **dict.fromkeys(["verbose", "skip_nonfinite"], st.booleans()),
+        **dict.fromkeys(["verbose", "skip_nonfinite", "chunked_loss"], st.booleans()),
         "grad_clip": instances(c.ClipGradConfig) | instances(c.ClipGradNormConfig),
         "gpu": st.sampled_from([True, False, "auto"]),
         "seed": st.integers(0, 2**63 - 1),

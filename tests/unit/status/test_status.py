@@ -244,3 +244,10 @@ def test_subclasses_count_and_the_last_duplicate_wins():
     assert isinstance(config, c.FairscaleFSDPConfig)
     assert (config.bucket_cap_mb, config.mixed_precision) == (2, True)
     assert not status(backend="fairscale-fsdp").fsdp_config.mixed_precision
+
+
+def test_the_chunked_loss_is_a_setting_that_is_printed_when_it_is_on():
+    assert not status().chunked_loss and "CHUNKED" not in repr(status())
+    assert "CHUNKED LOSS: True" in repr(status(chunked_loss=True))
+    with pytest.raises(TypeError, match="chunked_loss"):
+        status(chunked_loss=256)
