@@ -14,9 +14,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset, Sampler
 
 from stoke_like.checkpoint.full_state import full_state_dict
+from stoke_like.checkpoint.last_save import LastSave
 from stoke_like.checkpoint.manager import Loaded, SaveOptions
 from stoke_like.checkpoint.parts.base import LoadOptions
-from stoke_like.checkpoint.termination import SaveOnSigterm
+from stoke_like.checkpoint.termination import SaveOnSigterm, checked_signals
 from stoke_like.configs import (
     ClipGradConfig,
     ClipGradNormConfig,
@@ -501,11 +502,17 @@ class Stoke(Stoke02Aliases):
         self._run.checkpoints.wait()
 
     def save_on_sigterm(
-        self, path: Location, extras: Callable[[], Any] | None = None, *, keep: int | None = None
+        self,
+        path: Location,
+        extras: Callable[[], Any] | None = None,
+        *,
+        keep: int | None = None,
+        signals: Iterable[int | str] | int | str = (),
     ) -> None:
-        """Make all ranks save at the next update after any gets SIGTERM, and then exit with 143.
+        """Make all ranks save and exit with 143 after any gets SIGTERM, or one of `signals`.
 
-        All ranks call it. `extras` is a function, so that it gives that update's values.
+        All ranks call it. They save when the loop's body has ended after the next update. `extras`
+        is a function, so that it gives the values of that moment. It is also tried now.
         """
         SaveOptions(keep=keep)  # It refuses a bad value now, and not at the signal.
         if extras is not None and not callable(extras):
@@ -513,12 +520,14 @@ class Stoke(Stoke02Aliases):
                 "extras must be a function here, so that it gives that update's values."
             )
 
-        def save() -> None:
-            run.swap.undo()  # The save may come at a loader's next batch, inside `applied()`.
-            self.save(path, extras=extras() if extras else None, keep=keep)
+        def save(values: Any) -> None:
+            run.swap.undo()  # The loop's body may end inside `applied()`.
+            self.save(path, extras=values, keep=keep)
 
-        run = self._run.require_open()
-        run.hooks.append(SaveOnSigterm(save, run.undo))
+        run, numbers = self._run.require_open(), checked_signals(signals)
+        world = run.mesh.world
+        last = LastSave(save, run.checkpoints.wait, extras, world)
+        run.hooks.append(SaveOnSigterm(last, numbers, world, run.window, self.grad_accum, run.undo))
         # So that `close` waits for a save in the background while the signal is still handled.
         run.undo.callback(run.checkpoints.wait)
 
@@ -572,7 +581,11 @@ class Stoke(Stoke02Aliases):
 
     def close(self) -> None:
         """Take our hooks off the model, and end the process group if it is ours and unused."""
-        self._run.close()
+        try:
+            for hook in self._run.hooks:
+                hook.before_close()
+        finally:
+            self._run.close()
 
     def __enter__(self) -> "Stoke":
         return self

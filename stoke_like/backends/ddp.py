@@ -87,6 +87,7 @@ class DDP(Replicated):
                 static_graph=config.static_graph,
             )
         # Private, and known for torch 2.11 to 2.14. DDP has no public way to let go of a model.
+        self.undo.callback(vars(self.ddp).clear)  # Its reducer holds the process group.
         self.undo.callback(self.ddp._remove_autograd_hooks)
 
     def backward(self, call: BackwardCall) -> None:

@@ -4,10 +4,14 @@ import concurrent.futures.thread
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.mesh import Mesh
+
+# Those with an error to report at the exit, even if the script has dropped their Stoke.
+_failed: set["BackgroundSaves"] = set()
 
 
 class BackgroundSaves:
@@ -38,7 +42,7 @@ class BackgroundSaves:
             # Not atexit: by then thread pools, which storage clients need too, refuse work. These
             # hooks run last first, and the pools' own was registered by the import above.
             assert concurrent.futures.thread
-            threading._register_atexit(self._wait_at_exit)  # type: ignore[attr-defined]
+            threading._register_atexit(_wait_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
         self._thread = threading.Thread(target=self._write, args=(write,), name="stoke-save")
         self._thread.start()
 
@@ -47,6 +51,7 @@ class BackgroundSaves:
         if self._thread is not None:
             self._thread.join()
         error, self._thread, self._error = self._error, None, None
+        _failed.discard(self)
         if error is not None:
             raise error
 
@@ -56,12 +61,16 @@ class BackgroundSaves:
             write(self._thread_communicator)
         except BaseException as error:
             self._error = error
+            _failed.add(self)
 
-    def _wait_at_exit(self) -> None:
-        try:
-            self.wait()
-        except Exception as error:
-            print(f"stoke_like: {error}", file=sys.stderr, flush=True)
-            sys.stdout.flush()
-            # Too late for an exception to set the exit code.
-            os._exit(1)
+
+def _wait_at_exit(reference: weakref.ref[BackgroundSaves]) -> None:
+    """The reference is weak, because this hook cannot be taken back when the run is closed."""
+    try:
+        if (saves := reference()) is not None:
+            saves.wait()
+    except Exception as error:
+        print(f"stoke_like: {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        # Too late for an exception to set the exit code.
+        os._exit(1)

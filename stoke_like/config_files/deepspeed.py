@@ -69,6 +69,7 @@ _NO_COMPRESSION = "the model trains uncompressed. Compress it in the script, bef
 _IGNORED = {
     "autotuning": "nothing is tuned. Run DeepSpeed's autotuner, and pass the file that it writes",
     "checkpoint": _OWN_CHECKPOINTS,
+    "comms_config": 'DeepSpeed does not read it either. Name the section "comms_logger"',
     "compile": 'the model is not compiled. Pass compile=True with backend="fsdp2" or "ddp"',
     "compression_training": _NO_COMPRESSION,
     "curriculum_learning": _OWN_DATA,
@@ -80,6 +81,7 @@ _IGNORED = {
     "elasticity": "the batch size is fixed. Set train_batch_size, which holds at any world size",
     "graph_harvesting": "DeepSpeed has removed it. Remove the key",
     "hybrid_engine": "generate inside `with stoke.unsharded()`",
+    "monitor_config": "DeepSpeed does not read it either. Move its sections to the top level",
     "nebula": _OWN_CHECKPOINTS,
     "pipeline": "there is no pipeline parallelism. Shard a large model with ZeRO stage 3",
     "quantize_training": _NO_COMPRESSION,

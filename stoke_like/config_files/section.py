@@ -8,6 +8,7 @@ import attrs
 from stoke_like.config_files.records import ConfigFile, OldSpellingWarning
 from stoke_like.config_files.scalars import guess, is_auto, read_as
 from stoke_like.configs.checks import Check, ConfigError, boolean, closest
+from stoke_like.configs.deepspeed_keys import RENAMED
 from stoke_like.configs.fields import Config
 from stoke_like.errors import StokeWarning
 
@@ -96,9 +97,18 @@ class Section:
         return values
 
     def build(self, kind: type[Config]) -> Any:
-        """The config that this section spells out, field by field."""
-        self.allow(attrs.fields_dict(kind))
+        """The config that this section spells out, field by field.
+
+        A field that DeepSpeed has renamed may also go by today's key.
+        """
+        fields = attrs.fields_dict(kind)
+        renamed = {RENAMED[name]: name for name in fields if name in RENAMED}
+        self.allow([*fields, *renamed])
         values = self.fields_of(kind)
+        for key, name in renamed.items():
+            value = self.get(key, fields[name].metadata["check"])
+            if self.has(key) and values.setdefault(name, value) != value:
+                raise self.error(name, f'disagrees with "{key}". Remove it')
         for field in attrs.fields(kind):
             if field.default is attrs.NOTHING and field.name not in values:
                 raise self.error(field.name, "is missing")

@@ -10,6 +10,7 @@ import yaml
 
 from stoke_like.config_files.records import LaunchSettings
 from stoke_like.config_files.scalars import guess
+from stoke_like.configs.deepspeed_keys import RENAMED
 from stoke_like.configs.fields import Config, is_default
 
 
@@ -40,7 +41,7 @@ def _plain(value: Any) -> Any:
         # An offload section is hard to read without its device.
         fields = attrs.fields_dict(type(value))
         names = [name for name in fields if name == "device" or not is_default(value, name)]
-        return {name: _plain(getattr(value, name)) for name in names}
+        return {RENAMED.get(name, name): _plain(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -131,8 +131,6 @@ class BatchesInHand:
     """Knows the passes under way, their batches, and the batch that any live tensor came in."""
 
     def __init__(self) -> None:
-        #: What any loader calls before it moves on. A save after SIGTERM ends the process here.
-        self.before_next_batch: list[Callable[[], object]] = []
         #: What is called with each new batch and its data.
         self.on_new_batch: list[Callable[[Batch, Any], object]] = []
         #: The passes under way that have yielded a batch, with the most recent last.

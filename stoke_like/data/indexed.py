@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from stoke_like.data.bucketed import BucketedDistributedSampler
 from stoke_like.data.collating import Collator
 from stoke_like.data.contents import warn_if_ranks_differ
-from stoke_like.data.fillers import fillers_for_empty, gather_ints, with_fillers
+from stoke_like.data.fillers import fillers_for_empty, gather_ints, read_first, with_fillers
 from stoke_like.data.order import Split, chunks, epoch_order
 from stoke_like.data.passes import Ordering, Pass, Position
 from stoke_like.data.placement import Placement
@@ -128,6 +128,8 @@ class IndexedSource:
         self._rank_seed_offset = 0
         # Where the ranks' orders differ in length, the length that decides the number of batches.
         self._longest = 0
+        #: The length of rank 0's dataset, where the ranks' datasets differ in length.
+        self.main_length: int | None = None
         if communicator.size > 1 and self._order_source is not OrderSource.DISTRIBUTED_SAMPLER:
             self._compare_ranks(placement.seed, shard)
         if communicator.size > 1 and shard is not False:
@@ -164,6 +166,8 @@ class IndexedSource:
                 f"The ranks' datasets differ in length ({sizes}), so they cannot share one. Give "
                 f"every rank the same dataset, or pass shard=False if each has its own."
             )
+        if len(set(sizes)) > 1:
+            self.main_length = sizes[0]
         if not equal and not self.per_rank:
             sets = [set(report.preview) for report in reports]
             disjoint = sum(map(len, sets)) == len(set().union(*sets))
@@ -210,13 +214,18 @@ class IndexedSource:
         rank, ranks = communicator.rank, communicator.size
         round_robin = self._order_source is OrderSource.DISTRIBUTED_SAMPLER
         skip = max(0, -(-(start - rank) // ranks)) if round_robin else start
-        specs = self._batch_specs(seed, this_pass, skip)
         # Whether the ranks may have different numbers of batches left, and so need fillers.
         uneven = self.per_rank and ranks > 1 and not (round_robin and start % ranks == 0)
+        order, again = self._order(seed, this_pass), []
+        if uneven and start and not round_robin:
+            rest = chain(order)
+            head = list(islice(rest, self.split.window))
+            order, again = chain(head, rest), [*islice(self._specs(seed, epoch, head, 0), 1)]
+        specs = self._specs(seed, epoch, order, skip)
         if uneven:
             ahead = list(islice(specs, self._lookahead() // self.split.size + 1))
             guaranteed = min(gather_ints(communicator, len(ahead)))
-            specs = chain(ahead, specs)
+            specs = chain(again, ahead, specs)
         workers_seed = mix(seed, epoch, rank)
         make_reader = partial(_Reader, loader, self._collator)
         with self._workers.inner_loader(loader, make_reader, workers_seed) as inner:
@@ -230,20 +239,26 @@ class IndexedSource:
                     yield data, samples, (position,)
                 return
             own: Iterator[tuple[Any, int]] = ((data, samples) for data, samples, _ in read)
+            first = None
+            if uneven and (again or not start):
+                first, own = read_first(own, workers_seed, resumed=bool(start))
             if self._collator.may_empty_a_rank:
-                own = fillers_for_empty(own)
+                own = fillers_for_empty(own, first)
+            if uneven:
+                own = with_fillers(own, communicator, guaranteed, first)
             stride = self._stride
-            for data, samples in with_fillers(own, communicator, guaranteed) if uneven else own:
+            for data, samples in own:
                 start += stride
                 yield data, samples, (start,)
 
-    def _batch_specs(self, seed: int, this_pass: Pass, position: int) -> Iterator[BatchSpec]:
+    def _specs(
+        self, seed: int, epoch: int, order: Iterable[Any], position: int
+    ) -> Iterator[BatchSpec]:
         """Yield what this rank reads at each micro-step, from `position` in its order on."""
         split, rank = self.split, self._communicator.rank
         slice_index = 0 if self.per_rank else rank
-        epoch = this_pass.first_epoch + this_pass.epoch
         others = self._collator.may_empty_a_rank and not self.per_rank
-        for group in split.steps(self._order(seed, this_pass), position):
+        for group in split.steps(order, position):
             items, real = split.share(group, slice_index)
             indices = items[0] if self._batched else items
             seed_parts = (seed, epoch, position + slice_index * split.size, rank - slice_index)

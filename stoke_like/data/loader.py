@@ -73,12 +73,7 @@ class StokeDataLoader(DataLoader[T_co]):
         return len(self._source)
 
     def __iter__(self) -> "_Iterator":  # type: ignore[override]
-        """Start a pass, at a loaded position if there is one. All ranks iterate together.
-
-        `next()` on the iterator may save a checkpoint and raise `SystemExit`. That happens after
-        SIGTERM when several Stokes have called `save_on_sigterm`: they save just before the next
-        batch, when all of them are done with the last one.
-        """
+        """Start a pass, at a loaded position if there is one. All ranks iterate together."""
         chosen = self._listeners.set_by_user()
         self._course.look_for_position()
         if chosen is not None:
@@ -142,10 +137,7 @@ def batches_done(loader: StokeDataLoader[Any]) -> int:
 
 
 class _Iterator:
-    """One pass over a loader. Dropping it, as `break` does, ends the pass.
-
-    `next()` may save a checkpoint and exit: see `StokeDataLoader.__iter__`.
-    """
+    """One pass over a loader. Dropping it, as `break` does, ends the pass."""
 
     def __init__(self, loader: StokeDataLoader[Any]) -> None:
         self._loader = loader
@@ -168,8 +160,6 @@ class _Iterator:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        for call in IN_HAND.before_next_batch:
-            call()
         if self._loads != self._loader._loads:
             # A checkpoint was loaded in the middle of this pass, which goes on from there.
             IN_HAND.close(self._feed)

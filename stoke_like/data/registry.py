@@ -9,11 +9,11 @@ from typing import Any
 
 import attrs
 import torch
-from torch.utils.data import IterableDataset
 
 from stoke_like.data.course import Course
+from stoke_like.data.indexed import IndexedSource
 from stoke_like.data.loader import StokeDataLoader
-from stoke_like.data.samplers import layers_of
+from stoke_like.data.samplers import layers_of, length_of
 from stoke_like.data.seeding import mix
 from stoke_like.errors import StokeError, StokeWarning
 from stoke_like.parallel.communicator import Communicator
@@ -259,11 +259,14 @@ def _draws_beyond_shuffle(loader: StokeDataLoader[Any]) -> bool:
 
 
 def _identity(loader: StokeDataLoader[Any]) -> dict[str, Any]:
+    """Describe a loader alike on all ranks, since a checkpoint has only rank 0's description."""
     dataset: Any = loader.dataset
-    sized = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
+    length = None
+    if isinstance(source := loader._source, IndexedSource):
+        length = length_of(dataset) if source.main_length is None else source.main_length
     return {
         "dataset": type(dataset).__name__,
-        "length": len(dataset) if sized else None,
+        "length": length,
         "sampler": type(loader.sampler).__name__,
     }
 

@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 from stoke_like.data.collating import Collator
-from stoke_like.data.fillers import fillers_for_empty, gather_ints, with_fillers
+from stoke_like.data.fillers import fillers_for_empty, gather_ints, read_first, with_fillers
 from stoke_like.data.fingerprint import fingerprint, plain_attributes
 from stoke_like.data.order import Split
 from stoke_like.data.passes import Ordering, Pass, Position
@@ -49,7 +49,7 @@ class _Reader(IterableDataset[Any]):
         #: For a stream that the ranks share, and for one per rank.
         self.collators = Collator(loader, ranks, False), Collator(loader, ranks, True)
         self.batched = loader.batch_size is not None
-        self.split, self.rank, self.compare = split, rank, compare
+        self.split, self.rank, self.ranks, self.compare = split, rank, ranks, compare
         self.in_worker = loader.num_workers > 0
         slots = _SKIP + max(1, loader.num_workers)
         self.control = torch.zeros(slots, dtype=torch.int64, device="cpu")
@@ -72,7 +72,15 @@ class _Reader(IterableDataset[Any]):
         position = int(self.control[_SKIP + worker])
         if worker < self.control[_TURN]:
             yield None  # torch always asks worker 0 first, so pass until it is our turn.
-        steps, collator = split.steps(samples, position), self.collators[split.ranks == 1]
+        collator = self.collators[split.ranks == 1]
+        if position and split.ranks < self.ranks:
+            # A resumed stream per rank starts with the epoch's first batch: see `read_first`.
+            with random:
+                head = list(islice(samples, split.window))
+            samples = chain(head, samples)
+            for items in islice(split.steps(head), 1):
+                yield collator(items if self.batched else items[0], len(items), [])
+        steps = split.steps(samples, position)
         while True:
             with random:
                 group = next(steps, None)
@@ -175,7 +183,10 @@ class StreamSource:
             control[_TURN:] = torch.tensor(self._turn_and_skips(start))
             control[_RANKS] = self.split.ranks
             read = filter(None, inner if items is None else items)
-            yield from (self._own_batches if self.per_rank else self._shared_batches)(read, start)
+            if self.per_rank:
+                yield from self._own_batches(read, start, mix(seed, rank, "first"))
+            else:
+                yield from self._shared_batches(read, start)
 
     def _compare_ranks(self, attributes: int, firsts: list[int]) -> None:
         """Settle `per_rank`, from fingerprints of the attributes and each worker's first batch."""
@@ -199,17 +210,21 @@ class StreamSource:
         return [start[-1] if self._readers > 1 else 0, *start[: self._readers]]
 
     def _own_batches(
-        self, read: Iterator[Any], start: Position
+        self, read: Iterator[Any], start: Position, seed: int
     ) -> Iterator[tuple[Any, int, Position]]:
         """Yield the batches of a stream per rank, then fillers until all ranks have run out."""
         (position,) = start or (0,)
+        own: Iterator[tuple[Any, int]] = (item[:2] for item in read)
+        first, done = None, position // self._own.size
+        if self._communicator.size > 1:
+            first, own = read_first(own, seed, resumed=position > 0)
+            done = max(0, done - 1)
         if self._readers > 1:
             # What each worker had read differs by rank and is not saved, so read it again.
-            read = islice(read, position // self._own.size, None)
-        own: Iterator[tuple[Any, int]] = (item[:2] for item in read)
+            own = islice(own, done, None)
         if self._may_empty_a_rank:
-            own = fillers_for_empty(own)
-        for data, samples in with_fillers(own, self._communicator):
+            own = fillers_for_empty(own, first)
+        for data, samples in with_fillers(own, self._communicator, first=first):
             position += self._own.size
             yield data, samples, (position,)
 

@@ -1,8 +1,5 @@
 """The plain torch loader that does the reading, in this process or in workers."""
 
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +7,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
+
+from stoke_like.data.worker_signals import start_protected
 
 
 class Workers:
@@ -53,8 +52,15 @@ def set_worker_info(**fields: Any) -> None:
         object.__setattr__(get_worker_info(), name, value)
 
 
+class _InnerLoader(DataLoader[Any]):
+    """A torch loader whose workers leave it to the rank to act on a signal."""
+
+    def _get_iterator(self) -> Any:
+        return start_protected(DataLoader._get_iterator, self)
+
+
 def _like(outer: DataLoader[Any], reader: Any) -> DataLoader[Any]:
-    return DataLoader(
+    return _InnerLoader(
         reader,
         batch_size=None,
         sampler=getattr(reader, "sampler", None),
@@ -74,26 +80,8 @@ def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None
     # User code looks for its own dataset here, not for the reader around it.
     info: Any = get_worker_info()
     set_worker_info(dataset=info.dataset.dataset)
-    if callable(signal.getsignal(signal.SIGTERM)) and hasattr(signal, "sigwaitinfo"):
-        _leave_sigterm_to_the_rank()
     if users_init is not None:
         users_init(worker)
-
-
-def _leave_sigterm_to_the_rank() -> None:
-    """Make this worker ignore SIGTERM, unless its own rank sends it.
-
-    Schedulers signal every process of a job, and a rank that handles the signal needs batches until
-    it has saved.
-    """
-
-    def wait_for_the_rank() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    threading.Thread(target=wait_for_the_rank, daemon=True).start()
 
 
 def _unchanged(batch: Any) -> Any:

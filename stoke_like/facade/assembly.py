@@ -37,6 +37,7 @@ from stoke_like.model.sync_batch_norm import StatisticsGroup, synchronize_batch_
 from stoke_like.model.weights import InitialWeights
 from stoke_like.model.widening import Widening
 from stoke_like.parallel.communicator import Communicator
+from stoke_like.parallel.destroyed_groups import drop_destroyed_groups
 from stoke_like.parallel.mesh import Mesh, MeshShape
 from stoke_like.parallel.parameters import ParameterTable
 from stoke_like.parallel.session import Session, pick_device
@@ -142,6 +143,7 @@ class Assembly:
         if not self._backend_class.needs_process_group:
             return Communicator.alone(self._device)
         session = Session.acquire(self._run.status, self._backend_class.open_store)
+        self._run.undo.callback(drop_destroyed_groups, self._run)
         self._run.undo.callback(session.release)
         return session.communicator(self._device, self._run.status.timeout)
 
@@ -157,6 +159,7 @@ class Assembly:
     def _build_mesh(self, world: Communicator) -> None:
         shard = self._backend_class.shard_size(self._run.status, world.size)
         self._run.mesh = Mesh(world, MeshShape(world.size, shard=shard))
+        self._run.undo.callback(self._run.mesh.close)
 
     def _seed(self) -> None:
         run, seed = self._run, self._run.status.seed

@@ -18,7 +18,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeAlias, cast
@@ -35,17 +35,21 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 
 from stoke_like.errors import StokeError
 from stoke_like.launcher.errors import Stopped, signal_name
+from stoke_like.launcher.guard import Guard
 from stoke_like.launcher.hosts import Ending, Hosts, Peers, rendezvous
+from stoke_like.launcher.signals import Signals, recorded_signals
 from stoke_like.liveness.heartbeat import read_positions, read_verdict
 from stoke_like.liveness.positions import CallState, describe
 from stoke_like.parallel.rendezvous import PREFIX_KEY
 from stoke_like.runtime import network
 from stoke_like.runtime.environment import variables
+from stoke_like.runtime.launcher_files import FOLDER_VARIABLE, SAVES
 from stoke_like.runtime.stores import ask
 
 POLL_SECONDS = 0.05
 SETTLE_SECONDS = 2.0  # for the rank that caused a failure to finish exiting
 STOP_SECONDS = 30.0  # for a rank to act on a signal, as under torchrun
+SAVE_SECONDS = 600.0  # in its place, for ranks that save when the launcher is told to end
 SWEEP_SECONDS = 1.0  # for the processes that a rank left behind
 
 # How a rank ends when a collective finds its peer gone: an exception, or an abort in the library.
@@ -90,7 +94,7 @@ def run_workers(
                     max_restarts=max_restarts,
                     monitor_interval=POLL_SECONDS,
                 )
-                agent = _Agent(spec, log_dir, environment, signals, has_ranks)
+                agent = _Agent(spec, log_dir, environment, signals, has_ranks, guard)
                 agent.run()
             finished.set_result(agent.ending)
         except (StokeError, RendezvousError, DistError) as error:
@@ -101,21 +105,22 @@ def run_workers(
 
     with (
         tempfile.TemporaryDirectory(prefix="stoke-like-") as log_dir,
-        _recorded_signals() as signals,
+        contextlib.closing(Guard(log_dir)) as guard,
+        recorded_signals() as signals,
     ):
         # Off the main thread the agent installs no signal handlers. Its own raise wherever it
         # happens to be, which loses the ranks that it is just starting.
         threading.Thread(target=supervise, name="stoke-agent", daemon=True).start()
         # Python runs handlers on the main thread, which a signal to another thread does not wake.
         while not finished.done():
-            if signals and not has_ranks.locked():
+            if signals.stops and not has_ranks.locked():
                 _wait(finished.done, SWEEP_SECONDS)
                 if has_ranks.acquire(blocking=False):
                     break
             time.sleep(POLL_SECONDS)
             meanwhile()
-    if signals:
-        raise Stopped(signals[0])
+    if signals.stops:
+        raise Stopped(signals.stops[0])
     return finished.result()
 
 
@@ -127,13 +132,18 @@ class _Agent(LocalElasticAgent):
         spec: WorkerSpec,
         log_dir: str,
         environment: Mapping[str, str],
-        signals: list[int],
+        signals: Signals,
         has_ranks: threading.Lock,
+        guard: Guard,
     ) -> None:
         super().__init__(spec, DefaultLogsSpecs(log_dir=log_dir))
         self.ending = Ending(1, "the run was complete without this host")
-        self._environment = environment
-        self._signals = signals
+        self._environment = {**environment, FOLDER_VARIABLE: log_dir}
+        self._saves_file = os.path.join(log_dir, SAVES)
+        self._signals = signals.stops
+        self._notices = signals.notices
+        self._passed_on = 0
+        self._guard = guard
         self._has_ranks = has_ranks
         self._running = False
         self._peers: Peers | None = None
@@ -159,6 +169,7 @@ class _Agent(LocalElasticAgent):
             self._peers = Peers(worker_group.store, worker_group.group_world_size, first=first)
         with variables(**self._environment):
             pids: dict[int, Any] = super()._start_workers(worker_group)
+        self._guard.watch(pids.values())
         return pids
 
     def _monitor_workers(self, worker_group: _Group) -> RunResult:
@@ -166,11 +177,15 @@ class _Agent(LocalElasticAgent):
         hosts.
         """
         finished, peers = self._all_exited(), self._peers
+        for notice in self._notices[self._passed_on :]:
+            self._signal_ranks(notice)
+            self._passed_on += 1
         if self._signals:
             signum = self._signals[0]
             host = f"the launcher of node {worker_group.group_rank}"
             self.ending = Ending(128 + signum, f"{host} was {Stopped(signum)}")
-            self._stop(signum)
+            saves = signum in (signal.SIGTERM, signal.SIGHUP) and os.path.exists(self._saves_file)
+            self._stop(signum, SAVE_SECONDS if saves else STOP_SECONDS)
         elif any(self._codes.values()):
             self.ending = self._find_cause(worker_group)
         elif peers and peers.failure:
@@ -195,7 +210,7 @@ class _Agent(LocalElasticAgent):
 
     def _result(self, worker_group: _Group) -> RunResult:
         """Tell torch how the attempt ended, and announce the restart if there will be one."""
-        if self._signals:
+        if self._signals or (self._notices and self.ending.status == 128 + signal.SIGTERM):
             self._remaining_restarts = 0
         if not self.ending.status:
             ranks = [worker.global_rank for worker in worker_group.workers]
@@ -224,6 +239,7 @@ class _Agent(LocalElasticAgent):
                 self._peers = None
             super()._shutdown(*args, **kwargs)
         finally:
+            self._guard.watch([])
             self._has_ranks.release()
 
     def _all_exited(self) -> bool:
@@ -279,20 +295,23 @@ class _Agent(LocalElasticAgent):
 
         return ask(group.store, read) or ({}, None)
 
-    def _stop(self, signum: int) -> None:
+    def _stop(self, signum: int, seconds: float = STOP_SECONDS) -> None:
         """Ask every rank to end, and insist after a while or at the user's next signal."""
         seen = len(self._signals)
         if signum == signal.SIGTERM:
-            # The ranks alone: one that saves before it ends still needs its DataLoader workers.
-            for handler in self._context.subprocess_handlers.values():
-                handler.proc.terminate()
+            self._signal_ranks(signum)
         else:
             self._signal_groups(signum)
-        _wait(lambda: self._all_exited() or len(self._signals) > seen, STOP_SECONDS)
+        _wait(lambda: self._all_exited() or len(self._signals) > seen, seconds)
         self._signal_groups(signal.SIGTERM)
         _wait(lambda: self._all_exited() and not self._signal_groups(0), SWEEP_SECONDS)
         self._signal_groups(signal.SIGKILL)
         _wait(self._all_exited, STOP_SECONDS)
+
+    def _signal_ranks(self, signum: int) -> None:
+        """Signal the ranks alone: one that saves before it ends still needs its children."""
+        for handler in self._context.subprocess_handlers.values():
+            handler.proc.send_signal(signum)
 
     def _signal_groups(self, signum: int) -> bool:
         """Signal each rank with its descendants, and say whether anyone was there.
@@ -307,24 +326,6 @@ class _Agent(LocalElasticAgent):
             except (ProcessLookupError, PermissionError):
                 self._empty_groups.add(group)
         return bool(groups - self._empty_groups)
-
-
-@contextlib.contextmanager
-def _recorded_signals() -> Iterator[list[int]]:
-    """Collect the signals that ask the run to end."""
-    received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
-    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
-        numbers.append(signal.SIGHUP)
-    previous = {n: signal.signal(n, lambda signum, _: received.append(signum)) for n in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def _wait(done: Callable[[], bool], seconds: float) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 import torch.distributed as dist
 
+from stoke_like.liveness.pauses import across_a_pause
 from stoke_like.liveness.positions import CallState, describe
 from stoke_like.runtime.stores import StoreProbe, own_connection
 
@@ -24,13 +25,13 @@ def read_positions(store: dist.Store, ranks: Iterable[int]) -> dict[int, CallSta
     keys = {rank: f"position/{rank}" for rank in ranks}
     if not store.check(list(keys.values())):
         keys = {rank: key for rank, key in keys.items() if store.check([key])}
-    values = store.multi_get(list(keys.values())) if keys else []
+    values = across_a_pause(store.multi_get, list(keys.values())) if keys else []
     return dict(zip(keys, map(CallState.decode, values), strict=True))
 
 
 def read_verdict(store: dist.Store) -> str | None:
     """Return the first reason that any rank gave why the run cannot go on, if there is one."""
-    return store.get("verdict").decode() if store.check(["verdict"]) else None
+    return across_a_pause(store.get, "verdict").decode() if store.check(["verdict"]) else None
 
 
 class Heartbeat:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from stoke_like.errors import StokeError
 from stoke_like.liveness.failures import FollowOnError, diagnose, disagreement, explain
 from stoke_like.liveness.heartbeat import Heartbeat
+from stoke_like.liveness.pauses import across_a_pause
 from stoke_like.liveness.positions import CallState, describe
 from stoke_like.liveness.watchdog import Watchdog
 
@@ -152,7 +153,8 @@ class Lockstep:
             self._require_store()
             store.set(f"{key}/{self._rank}", name)
             if store.add(f"{key}/arrived", 1) == self._world_size:
-                posted = store.multi_get([f"{key}/{rank}" for rank in range(self._world_size)])
+                keys = [f"{key}/{rank}" for rank in range(self._world_size)]
+                posted = across_a_pause(store.multi_get, keys)
                 calls = describe({r: f"is in {call.decode()}" for r, call in enumerate(posted)})
                 outcome = disagreement(calls, self._advice) if len(set(posted)) > 1 else _AGREED
                 store.compare_set(f"{key}/outcome", "", outcome)
@@ -189,7 +191,7 @@ class Lockstep:
             if error and store.compare_set(key, "", _ABANDONED).decode() == _ABANDONED:
                 heartbeat.report_failure(str(error))
                 raise error
-        outcome = store.get(key).decode()
+        outcome = across_a_pause(store.get, key).decode()
         if outcome == _ABANDONED:
             time.sleep(heartbeat.interval)  # for the verdict to follow
             heartbeat.refresh()

@@ -16,6 +16,7 @@ from torch.distributed import distributed_c10d
 
 from stoke_like.liveness.failures import diagnose, print_line
 from stoke_like.liveness.heartbeat import Heartbeat
+from stoke_like.liveness.pauses import Pauses
 from stoke_like.liveness.positions import describe
 
 # How long the main thread gets to raise a proper error before the process is ended.
@@ -41,17 +42,23 @@ class Watchdog:
         # Seconds at the same call: in all, since another rank is known to have failed or left,
         # and within a wait that has no time-out.
         self._stalled = self._since_failure = self._in_library = 0.0
-        threading.Thread(target=self._watch, name="stoke-watchdog", daemon=True).start()
+        self._pauses = Pauses(heartbeat.state)
+        self._thread = threading.Thread(target=self._watch, name="stoke-watchdog", daemon=True)
+        self._thread.start()
 
     def stop(self) -> None:
-        """Tell the thread to end, without waiting for it."""
+        """Tell the thread to end, and wait a moment for it."""
         self._stopping.set()
+        self._thread.join(_TICK_SECONDS)
+        self._pauses.close()
 
     def _watch(self) -> None:
         seen, last = self._snapshot(), time.monotonic()
         while not self._stopping.wait(_TICK_SECONDS):
             # A long gap means that this process was suspended, perhaps with the whole job.
             elapsed, last = min(time.monotonic() - last, 5 * _TICK_SECONDS), time.monotonic()
+            if self._pauses.follow():
+                continue
             if seen != self._snapshot():
                 seen = self._snapshot()
                 self._stalled = self._since_failure = self._in_library = 0.0

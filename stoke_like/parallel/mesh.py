@@ -4,6 +4,7 @@ Code that communicates takes the axis that it means, such as `mesh.data`, and no
 Under plain data parallelism most axes are one and the same object, so they cost nothing.
 """
 
+import sys
 from typing import NamedTuple
 
 import attrs
@@ -70,6 +71,8 @@ class Mesh:
         #: All ranks: for agreeing on settings, for checkpoints, and for the update's message.
         self.world = world
         self._made: dict[Axis, Communicator] = {}
+        # The groups that were made here, which `close` ends.
+        self._groups: list[dist.ProcessGroup] = []
         #: Ranks with different samples: loaders, seeds, `gather` and the window's weights.
         self.data = self._communicator("data")
         #: Ranks whose gradients the backend averages.
@@ -104,7 +107,17 @@ class Mesh:
         if self.world.size == 1:
             return Communicator.alone(self.device)
         group = new_host_group(self.world.timeout)
+        self._groups.append(group)
         return Communicator(self.device, group, group)
+
+    def close(self) -> None:
+        """Destroy the groups that were made here."""
+        groups, self._groups = self._groups, []
+        # NCCL's destroy waits for the other ranks, which a rank that fails alone must not.
+        if sys.exception() is None or not self.world.uses_nccl:
+            for group in groups:
+                if group in dist.distributed_c10d._world.pg_map:
+                    dist.destroy_process_group(group)
 
     def _communicator(self, name: str) -> Communicator:
         axis = self.shape.axis(name)
@@ -125,6 +138,7 @@ class Mesh:
             transport_timeout(self.world.timeout),
             transport,
         )
+        self._groups.append(group)
         return group
 
 

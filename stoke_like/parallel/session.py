@@ -1,6 +1,7 @@
 """torch's default process group: joined or started for the first Stoke, released by the last."""
 
 import atexit
+import functools
 import itertools
 import sys
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from stoke_like.liveness.failures import Reporter
 from stoke_like.liveness.lockstep import Lockstep
+from stoke_like.liveness.votes import anyone_wishes
 from stoke_like.parallel import rendezvous
 from stoke_like.parallel.communicator import Communicator, transport_timeout
 from stoke_like.parallel.mesh import carries_host_tensors, new_host_group
@@ -45,6 +47,15 @@ class _Process:
 _process = _Process()
 
 
+def new_vote(world: Communicator) -> Callable[[bool], bool]:
+    """Prepare one use of `anyone_wishes` among all ranks, which call this together."""
+    session = _process.current
+    if world.size == 1 or session is None:
+        return bool
+    store = dist.PrefixStore(f"vote/{next(session.votes)}", session.store)
+    return functools.partial(anyone_wishes, store, world.size)
+
+
 class Session:
     """One process group's lifetime, shared by the Stoke objects that coexist."""
 
@@ -78,6 +89,7 @@ class Session:
             self._join_watched(status, self._lockstep)
         self._users = 0
         self._labels = itertools.count(1)
+        self.votes = itertools.count()
         atexit.register(self._end_at_exit)
 
     def _join_watched(self, status: StokeStatus, lockstep: Lockstep) -> None:

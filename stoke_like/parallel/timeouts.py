@@ -6,10 +6,10 @@ torch has no public way to read or change a group's time-out. Known for torch 2.
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch.distributed as dist
 
+from stoke_like.liveness.pauses import transports
 from stoke_like.parallel.communicator import Communicator, transport_timeout
 
 # DeepSpeed keeps the group that it made for one run, and uses it in the next.
@@ -28,17 +28,11 @@ def timeout_on_every_group(communicator: Communicator) -> Iterator[None]:
     timeout, groups = transport_timeout(communicator.timeout), dist.distributed_c10d._world.pg_map
     shared = {communicator.group, communicator.host_group, *_made_in_a_set_up}
     for group in groups.keys() & shared:
-        for transport in _transports(group):
+        for transport in transports(group):
             transport._set_default_timeout(max(timeout, transport.options._timeout))
     before = set(groups)
     yield
     for group in groups.keys() - before:
         _made_in_a_set_up.add(group)
-        for transport in _transports(group):
+        for transport in transports(group):
             transport._set_default_timeout(timeout)
-
-
-def _transports(group: dist.ProcessGroup) -> list[Any]:
-    """The group's Gloo and NCCL backends. MPI is left out, since it has no time-out."""
-    found = [group._get_backend(device) for device in group._device_types]
-    return [transport for transport in found if hasattr(transport, "_set_default_timeout")]

@@ -58,6 +58,7 @@ class Signal(enum.Enum):
 
     SAVE_FAILED = enum.auto()
     SIGTERM = enum.auto()
+    SIGTERM_OVERDUE = enum.auto()
     WEIGHTS_EDITED = enum.auto()
     BUFFERS_CHANGED = enum.auto()
 
@@ -90,6 +91,9 @@ class UpdateHook:
 
     def after_update(self, result: StepResult, signals: frozenset[Signal]) -> None:
         """Called last, also after a skip, with the signals of all ranks. It may save or exit."""
+
+    def before_close(self) -> None:
+        """Called by the script's `close`, while the run is still open. It may save or exit."""
 
 
 @attrs.define(eq=False)

@@ -251,6 +251,52 @@ def test_signal_leaves_no_process(tmp_path, signum, status, first, processes):
     assert_no_process_left(tmp_path, processes)
 
 
+def test_ranks_pause_with_their_launcher_and_end_when_it_is_killed(tmp_path):
+    def stopped():
+        return [psutil.Process(pid).status() == psutil.STATUS_STOPPED for pid in pids_in(tmp_path)]
+
+    with running(tmp_path, "stubborn", "wait") as process:
+        try:
+            process.send_signal(signal.SIGSTOP)
+            assert wait_for(lambda: all(stopped()), seconds=10)
+            process.send_signal(signal.SIGCONT)
+            assert wait_for(lambda: not any(stopped()), seconds=10)
+            process.send_signal(signal.SIGSTOP)
+            assert wait_for(lambda: all(stopped()), seconds=10)
+        finally:
+            process.kill()
+    assert wait_for(lambda: not any(map(alive, pids_in(tmp_path))), seconds=10)
+    assert_no_process_left(tmp_path, 4)
+
+
+@pytest.mark.parametrize(
+    ("backend", "seconds"),
+    [
+        ("ddp", 6),
+        # Longer than the libraries' own time-outs, which are 10 s more than ours.
+        *(
+            pytest.param(backend, 20, marks=pytest.mark.exhaustive)
+            for backend in ("ddp", "fsdp2", "deepspeed-zero3", "horovod")
+        ),
+    ],
+)
+def test_a_run_survives_a_pause_longer_than_its_timeout(tmp_path, backend, seconds):
+    command = [*LAUNCH, "-n", "2", "--backend", backend, PROGRAMS / "paused.py", tmp_path]
+    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert wait_for(lambda: len(pids_in(tmp_path)) == 2, seconds=200)
+            process.send_signal(signal.SIGSTOP)
+            time.sleep(seconds)
+            states = {psutil.Process(pid).status() for pid in pids_in(tmp_path)}
+            (tmp_path / "finish").touch()
+            process.send_signal(signal.SIGCONT)
+            _, errors = process.communicate(timeout=100)
+        finally:
+            process.kill()
+    assert (process.returncode, states) == (0, {psutil.STATUS_STOPPED}), errors
+    assert len(list(tmp_path.glob("*/manifest.json"))) == 1
+
+
 def test_second_interrupt_ends_ranks_that_ignore_the_first(tmp_path):
     with running(tmp_path, "stubborn", "wait") as process:
         process.send_signal(signal.SIGINT)

@@ -61,6 +61,7 @@ class FSDP(ParameterSharded):
         self._indices = {name: index for index, name in enumerate(self.table)}
         places = [(m, dict(m._parameters)) for _, m in layers]
         self.fsdp = self._wrap()
+        self.undo.callback(self.fsdp.close)
         self._pieces: list[tuple[Tensor, Tensor, list[Shard]]] = []
         entries = iter(self.table.values())
         for parameter, local, sizes in self.fsdp.local_shards():

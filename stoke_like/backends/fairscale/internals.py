@@ -194,6 +194,11 @@ class FSDP(FullyShardedDataParallel):  # type: ignore[misc]
             else:
                 vars(layer).pop(name, None)
 
+    def close(self) -> None:
+        """Drop the reducer's buckets, which hold the group. A cache keeps the reducer for good."""
+        if self._reducer is not None:
+            self._reducer.buckets.clear()
+
     def reshard(self) -> None:
         """Free the gathered parameters."""
         self._drop_views()

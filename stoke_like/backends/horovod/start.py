@@ -14,10 +14,12 @@ from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPSer
 
 from stoke_like.errors import StokeError
 from stoke_like.liveness import watchdog
+from stoke_like.liveness.pauses import LONGEST_PAUSE
 from stoke_like.parallel import rendezvous
 from stoke_like.parallel.communicator import Communicator, transport_timeout
 from stoke_like.runtime import network
 from stoke_like.runtime.environment import variables
+from stoke_like.runtime.launcher_files import PAUSE, launcher_file
 from stoke_like.runtime.stores import host_store
 from stoke_like.status import StokeStatus
 from stoke_like.validation import slurm
@@ -65,6 +67,9 @@ def start(status: StokeStatus, communicator: Communicator) -> None:
 def _init(status: StokeStatus) -> None:
     # Its default of 30 s would end a rank that waits for a slow one.
     seconds = int(transport_timeout(status.timeout).total_seconds())
+    if launcher_file(PAUSE):
+        # It talks all the time, so a pause always finds it waiting. The watchdog ends a real stall.
+        seconds = int(LONGEST_PAUSE.total_seconds())
     timeout = os.environ.get("HOROVOD_GLOO_TIMEOUT_SECONDS", seconds)
     with variables(HOROVOD_DISABLE_GROUP_FUSION=1, HOROVOD_GLOO_TIMEOUT_SECONDS=timeout):
         hvd.init()

@@ -294,6 +294,8 @@ def test_faults_across_the_two_files(write, inner, outer, message):
         ({"scheduler": {"type": "WarmupLR"}}, r"Stoke\(scheduler=...\)"),
         ({"curriculum_learning": {"enabled": True}}, '"curriculum_learning" is ignored'),
         ({"dataloader_drop_last": True}, "drop_last=True"),
+        ({"comms_config": {"enabled": True, "verbose": True}}, '"comms_logger"'),
+        ({"monitor_config": {"csv_monitor": {"enabled": True}}}, "to the top level"),
         ({"amp": {"enabled": True, "opt_level": "O1"}}, 'precision="fp16" is used'),
         ({"bf16": {"enabled": True, "bf16_optimizer_states": True}}, "stay in fp32"),
         ({"fp16": {"enabled": True, "min_loss_scale": 0}}, "is taken as 1"),

@@ -298,6 +298,18 @@ def test_the_command_prints_a_file_that_means_the_same(write, capsys):
     assert (load_config(write(out)), launch_settings(path)) == expected
 
 
+def test_the_command_prints_no_old_spelling(write, capsys):
+    zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}
+    path = write(json.dumps({"zero_optimization": zero, "aio": {"intra_op_parallelism": 2}}))
+    expected = load_config(path)
+    assert main(["config", str(path)]) == 0
+    out = capsys.readouterr().out
+    assert "16bit_weights_on_model_save: true" in out and "intra_op_parallelism: 2" in out
+    assert load_config(write(out)) == expected
+    with pytest.raises(ConfigError, match='disagrees with "intra_op_parallelism"'):
+        load_config(write("DeepspeedConfig: {aio: {thread_count: 1, intra_op_parallelism: 2}}"))
+
+
 def test_the_command_refuses_a_bad_file_without_a_traceback(write, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["config", str(write("bakend: ddp"))])
