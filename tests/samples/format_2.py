@@ -1,4 +1,4 @@
-"""A run that needs all that checkpoint format 2 adds. tests/fixtures/format-2 is one of its saves."""
+"""A run that needs all that checkpoint format 2 adds, and that wrote tests/fixtures/format-2."""
 
 import argparse
 import collections
