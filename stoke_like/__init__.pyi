@@ -39,6 +39,7 @@ from .errors import StokeError as StokeError
 from .errors import StokeWarning as StokeWarning
 from .monitoring.sinks import LogSink as LogSink
 from .notebook import launch as launch
+from .pretrained.loading import from_pretrained as from_pretrained
 from .status import StatusError as StatusError
 from .status import StokeStatus as StokeStatus
 from .stoke import Stoke as Stoke

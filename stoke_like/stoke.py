@@ -16,6 +16,7 @@ from torch.utils.data import Dataset, Sampler
 from stoke_like.checkpoint.full_state import full_state_dict
 from stoke_like.checkpoint.last_save import LastSave
 from stoke_like.checkpoint.manager import Loaded, SaveOptions
+from stoke_like.checkpoint.model_folder import ModelFolder
 from stoke_like.checkpoint.parts.base import LoadOptions
 from stoke_like.checkpoint.termination import SaveOnSigterm, checked_signals
 from stoke_like.configs import (
@@ -37,6 +38,7 @@ from stoke_like.facade.run import Run
 from stoke_like.facade.sharded_frozen import add_sharded
 from stoke_like.model.frozen import FrozenModel, take_main_ranks_weights
 from stoke_like.model.precision import NO_CONTEXT
+from stoke_like.model.weights import read_pretrained
 from stoke_like.monitoring.progress import Watched
 from stoke_like.monitoring.regions import Region, profiler
 from stoke_like.monitoring.sinks import LogSink, sinks_for
@@ -333,6 +335,7 @@ class Stoke(Stoke02Aliases):
         if shard and self.world_size > 1:
             return add_sharded(self._run.require_open(), module, device)
         run = self._run.require_open()
+        read_pretrained(module, self.device if device is None else device)
         frozen = FrozenModel(module, run.precision, self.device, device)
         with run.mesh.world.call("add_frozen()"):
             take_main_ranks_weights(module, run.mesh.world)
@@ -465,6 +468,26 @@ class Stoke(Stoke02Aliases):
             run.edits.compare()
         self._announce(f"{'Saved' if blocking else 'Saving'} {str(path).rstrip('/')}/{tag}")
         return path, tag
+
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike[str],
+        tokenizer: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Write the folder that transformers' `from_pretrained` reads, or an adapter's for PEFT.
+
+        All ranks call it together, and none holds the whole model. The weights are the masters,
+        in `dtype` if that is given. `tokenizer` may also be a processor.
+        """
+        _region = profiler._is_profiler_enabled and Region("Stoke.save_pretrained")
+        run = self._run.require_open()
+        with run.mesh.world.call("save_pretrained()"):
+            run.edits.settle_together()
+            model = ModelFolder(run.module, run.table, run.state_keys, run.mesh.world)
+            model.save(folder, tokenizer, dtype, sharded=run.status.shards_parameters)
+            run.edits.compare()
+        self._announce(f"Saved {folder}")
 
     def load(
         self,

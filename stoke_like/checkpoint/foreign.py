@@ -25,6 +25,8 @@ from stoke_like.model.precompiled import uncompiled_name
 from stoke_like.model.state_keys import StateKeys
 from stoke_like.parallel.parameters import ParameterTable
 from stoke_like.parallel.shards import Shard
+from stoke_like.pretrained.pending import elements_of
+from stoke_like.pretrained.renaming import for_model
 from stoke_like.runtime.nests import tensors_in
 
 # What wrappers put before the names.
@@ -43,7 +45,14 @@ class ForeignFile(Source):
 
     def __init__(self, file: Folder, table: ParameterTable, keys: StateKeys) -> None:
         (content, partial), self._snapshot = _read(file), RankSnapshot()
-        self.state = self._describe(_weights_in(content, keys), keys) | {"trainable_only": partial}
+        weights, optional = for_model(
+            keys.module,
+            keys.names,
+            _weights_in(content, keys),
+            lambda n: (file.parent / n).exists(),
+        )
+        self.state = self._describe(weights, keys)
+        self.state |= {"trainable_only": partial, "optional": optional}
         if {"model_state_dict", "backward_step", "optimizer_step"} <= content.keys():
             self.state |= self._from_stoke_02(content, table)
         self.state["tensors"] = self._snapshot.tensors
@@ -76,7 +85,7 @@ class ForeignFile(Source):
 
     def fill(self, requests: Sequence[Read]) -> None:
         for key, start, destination in requests:
-            span = self._tensors[key].reshape(-1)[start : start + destination.numel()]
+            span = elements_of(self._tensors[key], slice(start, start + destination.numel()))
             destination.data.view(-1).copy_(span)
 
     def _from_stoke_02(self, content: Mapping[str, Any], table: ParameterTable) -> dict[str, Any]:
@@ -112,12 +121,14 @@ class ForeignFile(Source):
 def _read(file: Folder) -> tuple[Mapping[str, Any], bool]:
     """The content, and whether it is an export of the trainable parameters alone."""
     paths = [fetch(file)]
-    if file.path.endswith(".safetensors.index.json"):
+    if file.path.endswith((".safetensors.index.json", ".bin.index.json")):
         check_size(file, paths[0].stat().st_size, INDEX_BYTES)
         names = sorted(set(parse_json(file, paths[0].read_bytes())["weight_map"].values()))
         if any("/" in name for name in names):
             raise CheckpointError("it names a file outside its folder.")
         paths = in_parallel(lambda name: fetch(file.parent / name), names, file.transfers)
+        if file.path.endswith(".bin.index.json"):
+            return {key: t for path in paths for key, t in _unpickle(str(path)).items()}, False
     elif not _is_safetensors(str(paths[0])):
         return _unpickle(str(paths[0])), False
     tensors: Any = OrderedDict()

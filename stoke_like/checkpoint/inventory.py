@@ -138,4 +138,5 @@ def _foreign_in(root: Folder) -> str | None:
                 f"{root / name} is a folder of DeepSpeed's own. Turn it into one file with "
                 f"DeepSpeed's zero_to_fp32.py, and load that."
             )
-    return next((n for n in (WEIGHTS, INDEX) if n in names and (root / n).is_file()), None)
+    others = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.safetensors")
+    return next((n for n in (WEIGHTS, INDEX, *others) if n in names and (root / n).is_file()), None)

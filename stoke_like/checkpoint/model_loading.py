@@ -264,6 +264,7 @@ class ModelLoad:
             for key in missing
             if not ((path := prefix + key) in restored or path in late)
             and keys.parameters.get(path) not in written
+            and path not in self._state.get("optional", ())
             # The model's own state dict lacks it too.
             and not (is_whole and path not in keys.names)
         ]

@@ -5,12 +5,14 @@ buckets. Activations are not counted. Nothing is trained, and no backend has to 
 
   stoke-like plan --parameters 7.5e9 --world-size 64 --memory 80GB
   stoke-like plan my_project.models:build --world-size 8 --precision fp32
+  stoke-like plan HuggingFaceTB/SmolLM2-135M --world-size 2
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import re
 from typing import Any
 
@@ -30,8 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "factory",
         nargs="?",
         type=_reference,
-        metavar="MODULE:FUNCTION",
-        help="a function without arguments that returns the model; it runs on the meta device",
+        metavar="MODEL",
+        help="a pretrained model's folder or name on the Hugging Face Hub, or MODULE:FUNCTION, a "
+        "function without arguments that returns the model and runs on the meta device",
     )
     model.add_argument(
         "--parameters",
@@ -153,9 +156,9 @@ def _advice(job: Job, rows: dict[str, dict[str, Any]], memory: int | None) -> st
 
 
 def _reference(text: str) -> str:
-    if not re.fullmatch(r".+:[\w.]+", text):
+    if re.fullmatch(r"[\d._e+]+[KMBT]?|.*\.py", text, re.IGNORECASE) and not os.path.isdir(text):
         raise argparse.ArgumentTypeError(
-            f"expected package.module:function or file.py:function, got {text!r}. "
-            f"A count goes after --parameters"
+            f"expected a folder, a name on the Hub, package.module:function or file.py:function, "
+            f"got {text!r}. A count goes after --parameters"
         )
     return text

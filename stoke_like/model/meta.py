@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stoke_like.errors import StokeError
+from stoke_like.pretrained import adapters
 from stoke_like.runtime.heap import Trimmer
 
 
@@ -23,8 +24,11 @@ class MetaValues:
 
     def __init__(self, module: nn.Module, seed: int) -> None:
         real = [t for t in (*module.parameters(), *module.buffers()) if not t.is_meta]
-        self._meta_copy = copy.deepcopy(module, {id(t): _like(t, t.to("meta")) for t in real})
+        self._meta_copy = copy.deepcopy(
+            module, {id(t): _like(t, torch.empty_like(t, device="meta")) for t in real}
+        )
         self._seed = seed
+        self._first_names = {id(p): name for name, p in self._meta_copy.named_parameters()}
         self._trimmer, self._last_size = Trimmer(), 0
         self._layer: str | None = None
         self._values: dict[str, Tensor] = {}
@@ -35,7 +39,7 @@ class MetaValues:
         Only one layer's values are held, so ask for a layer's tensors one after another. Raises
         `StokeError` if no initializer writes the tensor.
         """
-        layer, _, attribute = name.rpartition(".")
+        layer, _, attribute = self._source_of(name).rpartition(".")
         if layer != self._layer or attribute not in self._values:
             self._values.clear()
             self._trimmer.freed(self._last_size)
@@ -49,6 +53,14 @@ class MetaValues:
                 f"reset_parameters() method of {owner}, or create it on the CPU."
             )
         return value
+
+    def _source_of(self, name: str) -> str:
+        """The tensor whose values `name` starts with. That is another only for a copy by PEFT."""
+        if (original := adapters.original_of(name)) == name:
+            return name
+        layer, _, attribute = original.rpartition(".")
+        tensor = getattr(self._meta_copy.get_submodule(layer), attribute)
+        return self._first_names.get(id(tensor), original)
 
     @torch.no_grad()
     def _initialize(self, name: str) -> dict[str, Tensor]:
@@ -77,12 +89,15 @@ class MetaValues:
         """Yield the initializers of the layer `name` and of the modules around it.
 
         They come from the layer outwards, as constructors run, since an outer module may redo an
-        inner one.
+        inner one. An adapter was added after they had run, and has only its own.
         """
         parts = name.split(".") if name else []
         path = [
             self._meta_copy.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1)
         ]
+        if (own := adapters.initializers(name, path)) is not None:
+            yield from own
+            return
         for index, module in enumerate(path):
             for method in ("reset_parameters", "_reset_parameters"):
                 if hasattr(module, method):

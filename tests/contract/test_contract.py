@@ -11,7 +11,7 @@ from stoke_like.status import BACKENDS
 GPUS = torch.cuda.device_count()
 DEVICES = {"test_on_the_cpu": "cpu", "test_on_simulated_cuda": "simulated", "test_on_cuda": "gpu"}
 # For the language models and Inductor, which in CI only cases on the CPU need.
-CPU_IMPORTS = ["transformers.models.gpt2.modeling_gpt2", "torch._inductor.lowering"]
+CPU_IMPORTS = ["transformers.models.gpt2.modeling_gpt2", "peft", "torch._inductor.lowering"]
 
 
 def sizes(device, backend, case):

@@ -17,6 +17,7 @@ from stoke_like.backends.deepspeed.gradient_queue import GradientQueue
 from stoke_like.backends.parameter_sharded import ParameterSharded
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.parameters import ParameterEntry
+from stoke_like.parallel.regions import Span
 from stoke_like.parallel.shards import Shard
 from stoke_like.runtime.patching import around_forward, replace
 from stoke_like.training.reducer import BackwardCall
@@ -152,7 +153,10 @@ class Zero3(ParameterSharded, DeepSpeed):
     def _partition(self, entry: ParameterEntry, setup: Setup) -> Shard | None:
         """Shard one parameter. Returns this rank's exact values if they were rounded."""
         parameter, low = entry.parameter, self.precision.low
-        setup.weights.place([parameter])
+        size = math.ceil(parameter.numel() / self.communicator.size)
+        start = self.communicator.rank * size
+        needs_more = stage3_setup.has_second_partition(self._settings)
+        setup.weights.place([parameter], None if needs_more else lambda _: Span(start, size))
         if entry.trainable:
             self._require_fp32([entry])
         exact = None
@@ -162,8 +166,6 @@ class Zero3(ParameterSharded, DeepSpeed):
             and parameter.is_floating_point()
             and parameter.dtype not in (low, torch.float64)
         ):
-            size = math.ceil(parameter.numel() / self.communicator.size)
-            start = self.communicator.rank * size
             values = parameter.data.reshape(-1)[start : start + size].to("cpu", copy=True)
             exact = Shard.of(values, start)
             parameter.data = parameter.data.to(low)

@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,19 +49,28 @@ def _keeping_own_state(wrapper: Any) -> type[nn.Module]:
     return type(wrapper.__name__, (wrapper,), {"__getattr__": get, "__setattr__": put})
 
 
+def has_second_partition(settings: Any) -> bool:
+    """Whether ZeRO++ gives each rank a larger part of each parameter too, beside its own."""
+    return bool(settings["zero_optimization"].get("zero_hpz_partition_size", 1) > 1)
+
+
 def partition_parameter(deepspeed: Any, parameter: Any, first: Any, settings: Any) -> None:
-    """Stage 3: shard one parameter now, with the settings that the `first` one was given."""
-    if parameter is not first:
-        first.convert_to_zero_parameters(param_list=[parameter])
-        return
-    zero = deepspeed.runtime.config.DeepSpeedConfig(settings).zero_config
-    offload = zero.offload_param
-    deepspeed.zero.Init(
-        module=nn.ParameterList([parameter]),
-        config_dict_or_path=settings,
-        remote_device=offload.device if offload and offload.device != "none" else None,
-        pin_memory=bool(offload and offload.pin_memory),
-    )
+    """Stage 3: shard one parameter now, with the settings that the `first` one was given.
+
+    DeepSpeed would first broadcast rank 0's values, but each rank already has those that it keeps.
+    """
+    with replaced(deepspeed.comm, "broadcast", do_nothing):
+        if parameter is not first:
+            first.convert_to_zero_parameters(param_list=[parameter])
+            return
+        zero = deepspeed.runtime.config.DeepSpeedConfig(settings).zero_config
+        offload = zero.offload_param
+        deepspeed.zero.Init(
+            module=nn.ParameterList([parameter]),
+            config_dict_or_path=settings,
+            remote_device=offload.device if offload and offload.device != "none" else None,
+            pin_memory=bool(offload and offload.pin_memory),
+        )
 
 
 @contextlib.contextmanager
@@ -68,7 +78,8 @@ def lean_start() -> Iterator[Callable[[Any], None]]:
     """Lower the peak memory of stage 3's set-up.
 
     It starts with a scratch buffer and the gradient partitions, each as large as the weights.
-    This skips the first, and yields the function that allocates the second later.
+    This skips the first, and yields the function that allocates the second later. It also skips
+    the gather of each parameter before it is given a hook, which only torch before 2.1 needed.
     """
     from deepspeed.runtime.zero import stage3
 
@@ -92,14 +103,15 @@ def lean_start() -> Iterator[Callable[[Any], None]]:
         if zero.offload_optimizer:
             scratch(zero)
 
-    def register_and_trim(parameter: Tensor, hook: Any) -> Any:
-        # It gathers each parameter for this, and frees it again.
-        trimmer.freed(parameter.nbytes)
-        return register(parameter, hook)
+    def hooks_without_gathering(zero: Any) -> None:
+        with contextlib.ExitStack() as undo:
+            for parameter in itertools.chain(*zero.fp16_groups):
+                replace(parameter, "all_gather", do_nothing, undo)
+            add_hooks(zero)
 
-    register, trimmer = stage3.register_grad_hook, Trimmer()
+    add_hooks = optimizer.create_reduce_and_remove_grad_hooks
     with (
-        replaced(stage3, "register_grad_hook", register_and_trim),
+        replaced(optimizer, "create_reduce_and_remove_grad_hooks", hooks_without_gathering),
         replaced(stage3, "defragment", lambda ts: (_join if ts[0].is_cpu else defragment)(ts)),
         replaced(optimizer, "_setup_for_real_optimizer", lean_set_up),
         replaced(optimizer, "initialize_optimizer_states", lean_scratch),

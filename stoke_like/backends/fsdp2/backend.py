@@ -28,6 +28,7 @@ from stoke_like.backends.parameter_sharded import ParameterSharded
 from stoke_like.backends.unit_runs import UnitRun
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.parameters import ParameterEntry
+from stoke_like.parallel.regions import Span
 from stoke_like.parallel.shards import Shard
 from stoke_like.runtime.autograd import requiring_grad
 from stoke_like.runtime.nests import map_tensors, tensors_in
@@ -79,8 +80,9 @@ class FSDP2(ParameterSharded):
         self._places: dict[nn.Module, list[tuple[nn.Module, str]]] = {}
         self._layers: dict[nn.Module, list[nn.Module]] = {}
         self._gathered_parameters: dict[str, Tensor] = {}
+        own_rows = partial(_own_rows, rank=setup.mesh.shard.rank, size=setup.mesh.shard.size)
         for name, unit in [*blocks.items(), ("", self.module)]:
-            setup.weights.place(unit.parameters())
+            setup.weights.place(unit.parameters(), own_rows)
             self._shard(name, unit, mesh)
         internals.initialize_now(self.module)
         keep_layer_drop(self.module, set(blocks.values()))
@@ -303,12 +305,18 @@ def _share_attributes(original: Tensor, other: Tensor) -> None:
     other.__dict__ = vars(original)
 
 
+def _own_rows(parameter: Tensor, rank: int, size: int) -> Span:
+    """FSDP2 gives each rank the same number of rows, and the last ones what is left."""
+    rows, *others = parameter.shape or (1,)
+    count = math.ceil(rows / size) * math.prod(others)
+    return Span(rank * count, count)
+
+
 def _local_shard(parameter: Tensor, rank: int, size: int) -> Shard:
-    """This rank's rows. FSDP2 gives each rank the same number, and the last ones what is left."""
+    """This rank's rows of a sharded parameter."""
     if not parameter.numel():
         return Shard.nothing(parameter)
     local = cast(DTensor, parameter.detach()).to_local()
-    rows = math.ceil(len(parameter) / size)
     if not local.numel():
         return Shard.nothing(local)
-    return Shard.of(local.data.view(-1), rank * rows * math.prod(parameter.shape[1:]))
+    return Shard.of(local.data.view(-1), _own_rows(parameter, rank, size).start)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,23 @@ from torch import nn
 
 from stoke_like.backends.fsdp2.units import choose_units
 from stoke_like.configs import FSDP2Config
+from stoke_like.errors import StokeError
 from stoke_like.model.widening import SIXTEEN_BITS
+from stoke_like.pretrained.loading import empty_model
 from stoke_like.tools.plan.job import Model
 
 
 def build(reference: str) -> Model:
-    """Call the user's function on the meta device, and measure the model that it returns.
+    """Measure a model that is built on the meta device. Raises ValueError if that fails.
 
-    `reference` is `package.module:function` or `file.py:function`. Raises ValueError if that fails.
+    `reference` is `package.module:function` or `file.py:function`, or else a pretrained model's
+    folder or name on the Hub, of which only the config is read.
     """
+    if os.path.isdir(reference) or not re.fullmatch(r".+:[\w.]+", reference):
+        try:
+            return sizes_of(empty_model(reference))
+        except StokeError as error:
+            raise ValueError(f"{error} A function is named as package.module:function.") from error
     where, _, name = reference.rpartition(":")
     # What the user's code prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
