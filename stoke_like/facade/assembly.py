@@ -83,6 +83,7 @@ class Assembly:
             self._build_optimizer()
             self._find_a_trainable_parameter()
             world = self._connect()
+            self._try_optimizer()
             self._take_over_model()
             # From here on the ranks talk to each other, and one that is missing must be named.
             with world.call("Stoke()"), timeout_on_every_group(world):
@@ -118,10 +119,9 @@ class Assembly:
         self._backend_class.check_module(self._run.module, self._run.status)
 
     def _build_optimizer(self) -> None:
-        run, sharding = self._run, self._backend_class.optimizer_sharding
+        run = self._run
         run.user_optimizer = build_optimizer(self._given_optimizer, run.module)
         run.trains = self._given_optimizer is not None
-        self._owners = OwnerSteps(run.user_optimizer, sharding, run.status.backend, self._device)
 
     def _find_a_trainable_parameter(self) -> None:
         """Let the smallest parameter of a frozen model pass for trainable until the set-up ends.
@@ -146,6 +146,11 @@ class Assembly:
         self._run.undo.callback(drop_destroyed_groups, self._run)
         self._run.undo.callback(session.release)
         return session.communicator(self._device, self._run.status.timeout)
+
+    def _try_optimizer(self) -> None:
+        """This follows the connection, without which an optimizer would not try to communicate."""
+        run, sharding = self._run, self._backend_class.optimizer_sharding
+        self._owners = OwnerSteps(run.user_optimizer, sharding, run.status.backend, self._device)
 
     def _take_over_model(self) -> None:
         self._layers = ownership.take_over(self._run)

@@ -57,9 +57,11 @@ def guard_optimizer(
             )
         before_adding(optimizer, group, names)
         held = [(n, table[n].shard.master) for n in names if table[n].shard.size]
-        named = "param_names" in optimizer.param_groups[0] and held
-        masters = held if named else [master for _, master in held]
-        type(optimizer).add_param_group(optimizer, group | {"params": masters})
+        own: Group = {"params": [master for _, master in held]}
+        if "param_names" in optimizer.param_groups[0]:
+            # torch takes a group without parameters for one without names.
+            own = {"params": held, "param_names": []}
+        type(optimizer).add_param_group(optimizer, group | own)
         bound.groups.append(names)
         if optimizer is not bound.optimizer:
             bound.optimizer.param_groups.append(optimizer.param_groups[-1])

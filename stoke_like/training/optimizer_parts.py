@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch.optim import Optimizer
 
 T = TypeVar("T")
@@ -55,6 +56,32 @@ def has_own_checkpoint_code(optimizer: Optimizer) -> bool:
         or kind.__setstate__.__module__.partition(".")[0] != "torch"
         or any(vars(optimizer).get(hooks) for hooks in _STATE_DICT_HOOKS)
     )
+
+
+@contextlib.contextmanager
+def filling_empty_groups(optimizer: Optimizer, device: torch.device) -> Iterator[None]:
+    """A context for `step`, in which each empty group has a small matrix that belongs to no model.
+
+    A rank may hold nothing of a group, which plain torch's optimizers never meet: they take a
+    group's first parameter, or pass its list to a batched kernel.
+    """
+    empty = [group for group in groups_in(optimizer) if not group["params"]]
+    lists = distinct(group["params"] for group in empty)
+    names = distinct(group["param_names"] for group in empty if "param_names" in group)
+    placeholders = [torch.nn.Parameter(torch.eye(4, device=device)) for _ in lists]
+    for own, placeholder in zip(lists, placeholders, strict=True):
+        placeholder.grad = placeholder.detach().clone()
+        own.append(placeholder)
+    for own in names:
+        own.append("placeholder")
+    try:
+        yield
+    finally:
+        for own in lists + names:
+            own.clear()
+        for each in optimizers_in(optimizer):
+            for placeholder in placeholders if isinstance(each.state, dict) else ():
+                each.state.pop(placeholder, None)
 
 
 @contextlib.contextmanager

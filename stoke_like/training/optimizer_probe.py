@@ -1,7 +1,6 @@
 """How an optimizer's work may be divided among ranks, found by trying it on a few small tensors."""
 
 import contextlib
-import copy
 import enum
 import itertools
 import warnings
@@ -16,16 +15,11 @@ from torch.optim import Optimizer
 from stoke_like.errors import StokeError, StokeWarning
 from stoke_like.runtime.nests import map_tensors, tensors_in
 from stoke_like.runtime.randomness import random_state, set_random_state
-from stoke_like.training.optimizer_binding import Place, move, refuse_stray_tensors
-from stoke_like.training.optimizer_parts import (
-    MEMBERS,
-    STEP_HOOKS,
-    Group,
-    groups_in,
-    optimizers_in,
-)
+from stoke_like.training.optimizer_binding import Place, refuse_stray_tensors
+from stoke_like.training.optimizer_parts import MEMBERS, Group, filling_empty_groups, optimizers_in
 from stoke_like.training.optimizer_state import split
-from stoke_like.training.shape_watch import ShapeWatch
+from stoke_like.training.optimizer_twin import counters_of, twin_of
+from stoke_like.training.shape_watch import Communicated, ShapeWatch
 
 
 class OptimizerSharding(enum.Enum):
@@ -59,9 +53,23 @@ _GAINS = (1.0, 8.0)
 # The most that a trial takes of a parameter's first two dimensions, and of each later one. Some
 # optimizers treat a matrix as one only from 128 rows on.
 _WIDEST, _WIDEST_LATER = 130, 3
+# A step after any warm-up, and a multiple of the usual periods. An fp32 counter holds it exactly.
+_LATE = 2**8 * 3**2 * 5**4 * 7
 
 #: Cuts a rank's part out of a sample's values, given the sample's number. None for no part.
 _Share = Callable[[int, Tensor], Tensor | None]
+
+
+@attrs.frozen
+class Needs:
+    """What an optimizer needs in order to be divided."""
+
+    #: The groups whose updates or state would be wrong on flat spans.
+    whole: list[Group] = attrs.Factory(list)
+    #: Whether it fails on an empty group, and has to step within `filling_empty_groups`.
+    placeholders: bool = False
+    #: Whether it would step the frozen parameters in `whole`, which get no owner.
+    steps_frozen: bool = False
 
 
 @attrs.frozen
@@ -93,33 +101,31 @@ def kind_of(group: Group) -> str:
     return repr({k: bool(v) if isinstance(v, float) else v for k, v in sorted(options.items())})
 
 
-def groups_needing_whole(
+def needs_of(
     optimizer: Optimizer, sharding: OptimizerSharding, backend: str, device: torch.device
-) -> list[Group]:
-    """The groups whose updates or state would be wrong on the flat spans that `sharding` makes.
+) -> Needs:
+    """What it takes for the optimizer to make plain torch's updates under `sharding`.
 
     Raises:
         StokeError: The optimizer cannot be divided at all.
     """
     if sharding is OptimizerSharding.NONE or is_known_elementwise(optimizer):
-        return []
+        return Needs()
     groups = optimizer.param_groups if sharding is OptimizerSharding.BY_ELEMENT else []
     if type(optimizer) in _BY_PARAMETER:
-        return list(groups)
-    probe = _Probe(optimizer, device)
-    refuse_stray_tensors(optimizer, probe.twin({})[1], backend)
-    state, drawn_by = random_state(device), "cuda" if device.type == "cuda" else "torch"
+        return Needs(list(groups))
+    refuse_stray_tensors(optimizer, twin_of(optimizer, {})[1], backend)
+    state = random_state(device)
     try:
-        if not probe.is_divisible(backend):
-            is_random = not torch.equal(random_state(device)[drawn_by], state[drawn_by])
-            cause = "draws random numbers" if is_random else "combines statistics of all parameters"
-            raise StokeError(
-                f"{type(optimizer).__name__} {cause}, but {backend} gives each rank only some "
-                f'parameters, which changes its updates. Pass backend="ddp", or use an optimizer '
-                f"that steps each parameter by itself, such as AdamW or Muon."
-            )
-        whole = {kind: not probe.is_elementwise(kind) for kind in set(map(kind_of, groups))}
-        return [group for group in groups if whole[kind_of(group)]]
+        # Compiled code would be compiled for the trial's shapes, and could hide from the watch.
+        with torch.compiler.set_stance("force_eager"):
+            return _Probe(optimizer, device, backend).needs(groups)
+    except Communicated as call:
+        raise StokeError(
+            f"{type(optimizer).__name__} calls torch.distributed.{call} in its step, as if all "
+            f"ranks held the same parameters, but {backend} gives each rank only some. Use its "
+            f'variant for a single device, whose work is then divided, or pass backend="ddp".'
+        ) from None
     finally:
         set_random_state(state, device)
 
@@ -127,19 +133,56 @@ def groups_needing_whole(
 class _Probe:
     """Steps copies of an optimizer on the corners of some of its parameters, whole and divided."""
 
-    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self._optimizer, self._device = optimizer, device
-        self._parameters = {id(p): p for g in optimizer.param_groups for p in g["params"]}
-        alike: dict[tuple[str, str], list[Tensor]] = {}
+    def __init__(self, optimizer: Optimizer, device: torch.device, backend: str) -> None:
+        self._optimizer, self._device, self._backend = optimizer, device, backend
+        #: The trainable parameters, by kind of group.
+        self._trained: dict[str, list[Tensor]] = {}
         for group in optimizer.param_groups:
-            kind = kind_of(group)
-            for p in group["params"]:
-                if p.requires_grad and p.numel():
-                    alike.setdefault((kind, self._marks(p)), []).append(p)
-        #: By kind of group: the two largest of each set of parameters that it may treat alike.
-        self._samples: dict[str, list[Tensor]] = {}
-        for (kind, _), parameters in alike.items():
-            self._samples.setdefault(kind, []).extend(sorted(parameters, key=Tensor.numel)[-2:])
+            trained = [p for p in group["params"] if p.requires_grad and p.numel()]
+            self._trained.setdefault(kind_of(group), []).extend(trained)
+        self._samples = self._choose_samples(lambda _: True)
+        #: Whether each step runs within `filling_empty_groups`.
+        self._fills = False
+
+    def needs(self, groups: list[Group]) -> Needs:
+        """Make all trials. `groups` are those that the backend would cut into flat spans."""
+        self._fills = not self._steps_with_nothing()
+        state = random_state(self._device)
+        if not self._is_divisible(cuts=bool(groups)):
+            drawn_by = "cuda" if self._device.type == "cuda" else "torch"
+            cause = "combines statistics of all parameters"
+            if not torch.equal(random_state(self._device)[drawn_by], state[drawn_by]):
+                cause = "draws random numbers"
+            elif self._fills and not self._steps_with_nothing():
+                cause = "cannot step a group that has no parameter"
+            raise self._refusal(cause)
+        elementwise = set(filter(self._is_elementwise, set(map(kind_of, groups))))
+        whole = [group for group in groups if kind_of(group) not in elementwise]
+        has_frozen = any(not p.requires_grad for group in whole for p in group["params"])
+        return Needs(
+            whole,
+            placeholders=self._fills and self._steps_with_nothing(),
+            steps_frozen=has_frozen and self._steps_without_gradients(),
+        )
+
+    def _refusal(self, cause: str) -> StokeError:
+        return StokeError(
+            f"{type(self._optimizer).__name__} {cause}, but {self._backend} gives each rank only "
+            f'some parameters, which changes its updates. Pass backend="ddp", or use an optimizer '
+            f"that steps each parameter of its groups by itself, such as AdamW or Muon."
+        )
+
+    def _choose_samples(self, may_take: Callable[[Tensor], bool]) -> dict[str, list[Tensor]]:
+        """By kind of group: the two largest of each set of parameters that it may treat alike."""
+        samples: dict[str, list[Tensor]] = {}
+        for kind, parameters in self._trained.items():
+            alike: dict[str, list[Tensor]] = {}
+            for parameter in filter(may_take, parameters):
+                alike.setdefault(self._marks(parameter), []).append(parameter)
+            samples[kind] = [
+                p for own in alike.values() for p in sorted(own, key=Tensor.numel)[-2:]
+            ]
+        return samples
 
     def _marks(self, parameter: Tensor) -> str:
         """What an optimizer may choose its rule by: the dimensions, and flags that were set."""
@@ -149,20 +192,29 @@ class _Probe:
             [parameter.ndim, {k: v for k, v in flags.items() if isinstance(v, (bool, str))}]
         )
 
-    def is_divisible(self, backend: str) -> bool:
-        """Whether the parameters move alike when two optimizers have half of them each."""
-        samples = list(itertools.chain.from_iterable(self._samples.values()))
-        try:
-            whole = {gain: self._trial(samples, [_all], gain) for gain in _GAINS}
-        except Exception as error:
-            warnings.warn(
-                f"Could not try {type(self._optimizer).__name__} on a few small tensors "
-                f"({error!r}). Under {backend} it is right only if it steps each parameter by "
-                f"itself.",
-                StokeWarning,
-                stacklevel=2,
-            )
+    def _steps_with_nothing(self) -> bool:
+        """Whether a rank that holds no parameter can step."""
+        with contextlib.suppress(Exception):
+            self._step(self._twin({}))
             return True
+        return False
+
+    def _steps_without_gradients(self) -> bool:
+        """Whether it works on parameters that have no gradient, as frozen ones have not."""
+        places = self._tiny_places(_joined(self._samples))
+        with contextlib.suppress(Exception):
+            self._step(self._twin(places))
+        return any(getattr(place.tensor, "grad", None) is not None for place in places.values())
+
+    def _is_divisible(self, *, cuts: bool) -> bool:
+        """Whether the parameters move alike when two optimizers have half of them each."""
+        if (whole := self._undivided()) is None:
+            return True
+        held = (value for each in optimizers_in(self._optimizer) for value in vars(each).values())
+        has_moved = any(moved.any() for moved in whole[_GAINS[0]].moved)
+        if cuts and not has_moved and any(isinstance(value, torch.nn.Module) for value in held):
+            raise self._refusal("steps the model's parameters, and not those in its groups")
+        samples = _joined(self._samples)
         halves: list[_Share] = [
             lambda number, values: None if number % 2 else values,
             lambda number, values: values if number % 2 else None,
@@ -173,19 +225,77 @@ class _Probe:
             )
         return False
 
-    def is_elementwise(self, kind: str) -> bool:
+    def _undivided(self) -> dict[float, _Outcome] | None:
+        """One optimizer's outcome for each gain. None, after a warning, if it takes no samples."""
+        # State that a constructor has made may fit only those that are taken whole.
+        small = self._choose_samples(lambda p: _corner(p) == list(p.shape))
+        for chosen in [self._samples, small] if len(_joined(small)) > 1 else [self._samples]:
+            try:
+                whole = {gain: self._trial(_joined(chosen), [_all], gain) for gain in _GAINS}
+            except Exception as error:
+                failure = error
+            else:
+                self._samples = chosen
+                return whole
+        warnings.warn(
+            f"Could not try {type(self._optimizer).__name__} on a few small tensors ({failure!r}). "
+            f"Under {self._backend} it is right only if it steps each parameter by itself.",
+            StokeWarning,
+            stacklevel=2,
+        )
+        return None
+
+    def _is_elementwise(self, kind: str) -> bool:
         """Whether groups of this kind give the same weights and state on flat spans."""
-        samples = self._samples.get(kind, [])
+        samples = self._samples[kind]
         spans: list[_Share] = [
             lambda _, values: values.reshape(-1)[: values.numel() // 3 + 1],
             lambda _, values: values.reshape(-1)[values.numel() // 3 + 1 :],
         ]
         with contextlib.suppress(Exception):
             whole = self._trial(samples, [_all])
-            if whole.other_state is not None and not whole.saw_whole:
+            if samples and whole.other_state is not None and not whole.saw_whole:
                 divided = self._trial(samples, spans)
-                return whole.moved_like(divided) and whole.other_state == divided.other_state
+                return (
+                    whole.moved_like(divided)
+                    and whole.other_state == divided.other_state
+                    and not self._looks_at_others_or_later(kind)
+                )
         return False
+
+    def _looks_at_others_or_later(self, kind: str) -> bool:
+        """Whether it looks at the whole of a parameter that is no sample, or after many steps."""
+
+        def step(twin: Optimizer, places: dict[int, Place]) -> bool:
+            for tensor in tensors_in([place.tensor for place in places.values()]):
+                tensor.grad = torch.full_like(tensor, 0.5)
+            return self._step(twin)
+
+        everything = self._tiny_places(self._trained[kind])
+        if step(self._twin(everything), everything):
+            return True
+        places = self._tiny_places(self._samples[kind])
+        step(twin := self._twin(places), places)
+        before = {(id(home), key): value for home, key, value in counters_of(twin)}
+        step(twin, places)
+        for home, key, value in counters_of(twin):
+            if before.get((id(home), key)) == value - 1:
+                home[key] = home[key] + (_LATE - 1 - int(value))
+        return step(twin, places) or step(twin, places)
+
+    def _tiny_places(self, parameters: list[Tensor]) -> dict[int, Place]:
+        """Tensors with at most two elements in each dimension, for a look at what a step does."""
+
+        def cut(whole: Tensor) -> Tensor:
+            return whole[(slice(2),) * whole.ndim]
+
+        places = {}
+        for parameter in parameters:
+            shape = [min(size, 2) for size in parameter.shape]
+            tensor = torch.nn.Parameter(torch.ones(shape, device=self._device))
+            vars(tensor).update(vars(parameter))
+            places[id(parameter)] = Place(parameter.shape, tensor, cut)
+        return places
 
     def _trial(self, samples: list[Tensor], ranks: list[_Share], gain: float = 1.0) -> _Outcome:
         """Make a few steps, with an optimizer for each pretend rank."""
@@ -198,8 +308,8 @@ class _Probe:
         start = draw()
         weights = [values.clone() for values in start]
         places = [self._places(samples, weights, share) for share in ranks]
-        twins = [self.twin(own)[0] for own in places]
-        watch = ShapeWatch()
+        twins = [self._twin(own) for own in places]
+        saw_whole = False
         for step in range(_STEPS):
             # A trend, so that optimizers which estimate a step size from it do change theirs.
             gradients = [noise + values for noise, values in zip(draw(), start, strict=True)]
@@ -207,11 +317,15 @@ class _Probe:
                 for sample, gradient in zip(samples, gradients, strict=True):
                     if (place := own.get(id(sample))) and place.tensor is not None:
                         place.tensor.grad = place.cut(gradient) * gain**step
-                with watch:
-                    type(twin).step(twin)
+                saw_whole |= self._step(twin)
+        for own in places:
+            for sample, values in zip(samples, weights, strict=True):
+                # An assignment to `.data` has made it a view of something else.
+                if (place := own.get(id(sample))) and place.tensor is not None:
+                    place.cut(values).copy_(place.tensor.detach())
         moved = [after - before for after, before in zip(weights, start, strict=True)]
         held = [place.tensor for place in places[0].values() if place.tensor is not None]
-        return _Outcome(moved, _other_state(twins[0], held), watch.saw_whole)
+        return _Outcome(moved, _other_state(twins[0], held), saw_whole)
 
     def _places(
         self, samples: list[Tensor], weights: list[Tensor], share: _Share
@@ -229,26 +343,26 @@ class _Probe:
                 places[id(sample)] = Place(sample.shape, tensor, cut)
         return places
 
-    def twin(self, places: dict[int, Place]) -> tuple[Optimizer, list[str]]:
-        """A copy that holds only `places`, and the strays that `move` reports."""
-        twin = _copy_of(self._optimizer, self._parameters)
-        for each in optimizers_in(twin):
-            # State such as Adafactor's has a shape of its own, and cannot be cut to a corner.
-            for key, parameter in self._parameters.items():
-                shapes = {t.shape for t in tensors_in(each.state.get(parameter)) if t.ndim}
-                if key in places and shapes - {parameter.shape}:
-                    del each.state[parameter]
-        nothing = {key: Place(p.shape, None, torch.clone) for key, p in self._parameters.items()}
-        strays = move(twin, nothing | places)
-        for group in groups_in(twin):
-            # A warm-up may have set these to nothing, and LARS adapts only where there is decay.
-            for option in ("lr", "weight_decay"):
-                if isinstance(group.get(option), (int, float)):
-                    group[option] = max(group[option], 1e-2)
+    def _twin(self, places: dict[int, Place]) -> Optimizer:
+        twin, _ = twin_of(self._optimizer, places)
         # A schedule-free optimizer refuses to step until it is told to train.
-        if places and callable(train := getattr(type(twin), "train", None)):
-            train(twin)
-        return twin, strays
+        if callable(train := getattr(type(twin), "train", None)):
+            with contextlib.nullcontext() if places else contextlib.suppress(Exception):
+                train(twin)
+        return twin
+
+    def _step(self, twin: Optimizer) -> bool:
+        """Make one step. Returns whether the optimizer has looked at a tensor as a whole."""
+        filled = (
+            filling_empty_groups(twin, self._device) if self._fills else contextlib.nullcontext()
+        )
+        with filled, ShapeWatch() as watch:
+            type(twin).step(twin)
+        return bool(watch.saw_whole)
+
+
+def _joined(samples: dict[str, list[Tensor]]) -> list[Tensor]:
+    return list(itertools.chain.from_iterable(samples.values()))
 
 
 def _all(_: int, values: Tensor) -> Tensor:
@@ -258,30 +372,6 @@ def _all(_: int, values: Tensor) -> Tensor:
 def _corner(tensor: Tensor) -> list[int]:
     """The shape of the part of a parameter that a trial takes."""
     return [min(n, _WIDEST if dim < 2 else _WIDEST_LATER) for dim, n in enumerate(tensor.shape)]
-
-
-def _copy_of(optimizer: Optimizer, parameters: dict[int, Tensor]) -> Optimizer:
-    """A copy without step hooks, which shares the parameters and all else that is as large.
-
-    `copy.deepcopy` would drop every attribute that torch does not know of.
-    """
-    originals = optimizers_in(optimizer)
-    shapes = {parameter.shape for parameter in parameters.values() if parameter.numel() > 1}
-    memo: dict[int, Any] = {id(each): object.__new__(type(each)) for each in originals}
-    held = tensors_in([list(vars(each).values()) for each in originals])
-    memo |= parameters | {id(tensor): tensor for tensor in held if tensor.shape in shapes}
-    for each in originals:
-        attributes = vars(memo[id(each)])
-        for name, value in vars(each).items():
-            # A scheduler puts its own `step` on the object, and that calls the original's.
-            if name == "step":
-                continue
-            attributes[name] = {} if name in STEP_HOOKS else value
-            if name not in STEP_HOOKS and not isinstance(value, torch.nn.Module):
-                with contextlib.suppress(Exception):
-                    attributes[name] = copy.deepcopy(value, memo)
-    twin: Optimizer = memo[id(optimizer)]
-    return twin
 
 
 def _other_state(twin: Optimizer, held: list[Tensor]) -> list[str] | None:

@@ -12,6 +12,10 @@ _READS_SHAPE = {Tensor.size, Tensor.dim, Tensor.ndimension, Tensor.numel, Tensor
 _READS_SHAPE |= {Tensor.shape.__get__, Tensor.ndim.__get__}  # type: ignore[attr-defined]
 
 
+class Communicated(BaseException):
+    """Ends watched code before its first collective, which it names. No `except` there takes it."""
+
+
 class ShapeWatch(TorchFunctionMode):
     """A context that notes whether a tensor's shape is read, reduced or changed within it.
 
@@ -26,6 +30,8 @@ class ShapeWatch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+            raise Communicated(func.__name__)
         shapes = {t.shape for t in tensors_in([args, kwargs or {}])}
         result = func(*args, **(kwargs or {}))
         if any(shape.numel() > 1 for shape in shapes):

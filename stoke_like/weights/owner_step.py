@@ -19,31 +19,39 @@ from torch.optim import Optimizer
 from stoke_like.errors import StokeError
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.owners import Owners
-from stoke_like.parallel.parameters import ParameterTable
+from stoke_like.parallel.parameters import ParameterEntry, ParameterTable
 from stoke_like.parallel.shards import Shard
 from stoke_like.runtime.patching import replace, replaced
 from stoke_like.training.combined_optimizer import members_of
-from stoke_like.training.optimizer_parts import STEP_HOOKS, Group
+from stoke_like.training.optimizer_parts import STEP_HOOKS, Group, filling_empty_groups
 from stoke_like.training.optimizer_probe import (
     OptimizerSharding,
-    groups_needing_whole,
     is_known_elementwise,
     kind_of,
+    needs_of,
 )
 from stoke_like.training.window import STEPPING, Window
-from stoke_like.weights.watch import WriteWatch
+from stoke_like.weights.watch import WriteWatch, watch_of
 
 
 class OwnerStep:
     """The whole matrices of one optimizer. All ranks call its methods together.
 
     `table` has the masters. In `held`, a copy of it, each matrix is given to its owner alone.
+    With `placeholders`, the optimizer steps within `filling_empty_groups`.
     """
 
     def __init__(
-        self, table: ParameterTable, held: ParameterTable, ranks: Communicator, loads: list[int]
+        self,
+        table: ParameterTable,
+        held: ParameterTable,
+        ranks: Communicator,
+        loads: list[int],
+        *,
+        placeholders: bool,
     ) -> None:
         self._table, self._held, self._ranks = table, held, ranks
+        self._placeholders = placeholders
         self._owners = Owners(ranks, loads)
         self._device = table.trainable[0].shard.master.device
         #: Each matrix's index among the trainable parameters.
@@ -66,9 +74,6 @@ class OwnerStep:
         for entry in self._owners.assign([entries[index] for index in new.values()]):
             master = entry.shard.master
             whole = nn.Parameter(torch.empty(entry.shape, dtype=master.dtype, device=master.device))
-            # An optimizer may choose its rule by a flag that the script has put on the parameter.
-            flags = vars(entry.original).items()
-            vars(whole).update({k: v for k, v in flags if isinstance(v, (int, float, str))})
             self._held[entry.name].shard = Shard.of(whole)
             self._copies[entry.name] = WriteWatch(entry.name, whole, pinned=True)
         with self._ranks.call("the choice of owners"):
@@ -105,9 +110,16 @@ class OwnerStep:
 
         @functools.wraps(plain_step)
         def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if window.phase is not STEPPING or not self:
+            if window.phase is not STEPPING:
                 return plain_step(*args, **kwargs)
-            with self._gradients(window.unused), _hooks_outside(optimizer), self.using_copies():
+            with ExitStack() as stack:
+                stack.callback(_take_assignments, optimizer)
+                if self or self._placeholders:
+                    stack.enter_context(self._gradients(window.unused))
+                    stack.enter_context(_hooks_outside(optimizer))
+                    stack.enter_context(self.using_copies())
+                if self._placeholders:
+                    stack.enter_context(filling_empty_groups(optimizer, self._device))
                 return plain_step(*args, **kwargs)
 
         # A bound method, because a scheduler that wraps it takes it apart.
@@ -144,7 +156,7 @@ class OwnerStep:
 
 
 class OwnerSteps:
-    """An `OwnerStep` for each of a run's optimizers that has whole matrices, or may get some.
+    """An `OwnerStep` for each of a run's divided optimizers, other than torch's element-wise ones.
 
     It is made before the model is wrapped, and tries the optimizers there.
     """
@@ -152,32 +164,57 @@ class OwnerSteps:
     def __init__(
         self, optimizer: Optimizer, sharding: OptimizerSharding, backend: str, device: torch.device
     ) -> None:
-        self._whole = {
-            member: groups_needing_whole(member, sharding, backend, device)
-            for member in members_of(optimizer)
-        }
-        #: For each optimizer that may need owners, the kinds of group that do not.
+        self._sharding, self._backend = sharding, backend
+        unknown = [member for member in members_of(optimizer) if not is_known_elementwise(member)]
+        divided = [] if sharding is OptimizerSharding.NONE else unknown
+        self._needs = {member: needs_of(member, sharding, backend, device) for member in divided}
+        #: For each of them, the kinds of group that need no owners.
         self._elementwise = {
-            member: set(map(kind_of, member.param_groups)) - set(map(kind_of, whole))
-            for member, whole in self._whole.items()
-            if sharding is OptimizerSharding.BY_ELEMENT and not is_known_elementwise(member)
+            member: set(map(kind_of, member.param_groups)) - set(map(kind_of, needs.whole))
+            for member, needs in self._needs.items()
+        }
+        #: What the script has put on each parameter, by `id`, before a library adds its own.
+        self._attributes = {
+            id(p): dict(vars(p)) for each in unknown for g in each.param_groups for p in g["params"]
         }
         self.of: dict[Optimizer, OwnerStep] = {}
 
     def assign(self, table: ParameterTable, ranks: Communicator) -> ParameterTable:
         """Choose the owners, and return the table of what the optimizers are to hold."""
-        held, loads = table.copy() if self._elementwise else table, [0] * ranks.size
-        names = {id(entry.original): name for name, entry in table.items()}
-        for member in self._elementwise:
-            self.of[member] = OwnerStep(table, held, ranks, loads)
-            self.of[member].add({names[id(p)] for g in self._whole[member] for p in g["params"]})
+        may_own = self._needs and self._sharding is OptimizerSharding.BY_ELEMENT
+        self._held = held = table.copy() if may_own else table
+        names, loads = {id(entry.original): name for name, entry in table.items()}, [0] * ranks.size
+        for member, needs in self._needs.items():
+            whole = {names[id(p)] for group in needs.whole for p in group["params"]}
+            if needs.steps_frozen:
+                self._refuse_cut_frozen(member, [table[name] for name in whole], ranks)
+            self.of[member] = OwnerStep(table, held, ranks, loads, placeholders=needs.placeholders)
+            self.of[member].add(whole)
+        for key, attributes in self._attributes.items():
+            _give(held[names[key]].shard.master, attributes)
         return held
 
     def add_group(self, optimizer: Optimizer, group: Group, names: list[str]) -> None:
         """Give a new group's parameters owners, unless it is like a group that needs none."""
-        kind = kind_of(optimizer.defaults | group)
-        if optimizer in self.of and kind not in self._elementwise[optimizer]:
+        may_own = optimizer in self.of and self._sharding is OptimizerSharding.BY_ELEMENT
+        if may_own and kind_of(optimizer.defaults | group) not in self._elementwise[optimizer]:
             self.of[optimizer].add(set(names))
+        for entry in (self._held[name] for name in names):
+            # By now a library's own objects are among them.
+            attributes = (vars(entry.original) | vars(entry.parameter)).items()
+            flags = {k: v for k, v in attributes if isinstance(v, (int, float, str))}
+            _give(entry.shard.master, {} if is_known_elementwise(optimizer) else flags)
+
+    def _refuse_cut_frozen(
+        self, optimizer: Optimizer, entries: list[ParameterEntry], ranks: Communicator
+    ) -> None:
+        cut = [e.name for e in entries if not e.trainable and e.shard.master.shape != e.shape]
+        if names := sorted(name for of_rank in ranks.gather_objects(cut) for name in of_rank):
+            raise StokeError(
+                f"{type(optimizer).__name__} also steps parameters that have no gradient, such as "
+                f"the frozen {names[0]!r}, of which {self._backend} gives a rank only a flat part. "
+                f"Give the optimizer only the parameters that require a gradient."
+            )
 
     @contextlib.contextmanager
     def using_copies(self) -> Iterator[None]:
@@ -186,6 +223,19 @@ class OwnerSteps:
             for step in self.of.values():
                 stack.enter_context(step.using_copies())
             yield
+
+
+def _give(held: Tensor, attributes: dict[str, Any]) -> None:
+    """Put a parameter's attributes on what stands for it, since an optimizer may go by them."""
+    vars(held).update(attributes | vars(held))
+
+
+def _take_assignments(optimizer: Optimizer) -> None:
+    """Copy what a step has assigned to `.data` into the memory that the backend sends on."""
+    for group in optimizer.param_groups:
+        for watch in filter(None, map(watch_of, group["params"])):
+            if watch.take():
+                watch.count_as_written()
 
 
 def _gradient_of(master: Tensor) -> Tensor:

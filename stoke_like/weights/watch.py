@@ -124,6 +124,11 @@ class WriteWatch:
         self._home = None if is_home else home
 
     def _replace_memory(self, value: Tensor) -> None:
+        old = _DATA.__get__(self.tensor)
+        is_alike = type(value) in _PLAIN and form_of(value) == form_of(old)
+        # DDP scrambles a gradient once the strides change, as they do with a factor of linalg.qr.
+        if is_alike and value.layout == old.layout and value.stride() != old.stride():
+            value = torch.empty_like(old).copy_(value.detach())
         _DATA.__set__(self.tensor, value)
         self._written = True
 

@@ -512,3 +512,14 @@ def sharded_weights_cannot_be_cast_or_read_after_close(job):
     with job.refused("closed", "full_state_dict"):
         own.head.weight.norm()
     Net().load_state_dict(weights)
+
+
+@case
+def an_optimizer_may_assign_data_with_other_strides(job):
+    class ColumnMajor(torch.optim.SGD):
+        def step(self):
+            super().step()
+            for p in self.param_groups[0]["params"]:
+                p.data = p.data.t().contiguous().t()
+
+    job.compare(optimizer=lambda model: ColumnMajor(model.parameters(), lr=0.1))

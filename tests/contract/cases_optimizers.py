@@ -143,6 +143,51 @@ def optimizer_state_of_any_shape_and_place(job, optimizer):
     there_and_back(job, optimizer)
 
 
+@case(
+    cuda=["empty_groups"],
+    data_and_attributes=dict(optimizer=samples.by_an_attribute),
+    empty_groups=dict(optimizer=samples.with_a_group_of_one),
+)
+def habits_of_research_optimizers(job, optimizer):
+    job.compare(optimizer=optimizer)
+
+
+@case(applies=only("fsdp2", "fairscale-oss"))
+def an_optimizer_that_needs_no_group_to_be_empty_resumes(job):
+    there_and_back(job, samples.with_a_group_of_one)
+
+
+@case(applies=only("fsdp2", "fairscale-oss"))
+def a_rank_may_hold_nothing_of_a_new_group_with_names(job):
+    def start(module):
+        return PreciseMuon([("head", module.head.weight)])
+
+    windows, ours, model = job.windows([1] * 2), job.model(), job.model().to(job.device)
+    s, optimizer = job.stoke(ours, start), start(model)
+    for module, own in ((ours, s.optimizer), (model, optimizer)):
+        own.add_param_group({"params": [("embed", module.embed.weight)]})
+    job.train(s, windows)
+    job.plain(model, windows, optimizer=lambda _: optimizer)
+    job.same_weights(s, model)
+
+
+@case(applies=only("ddp", "fsdp2", "fairscale-oss"))
+def an_optimizer_that_communicates(job):
+    def rule(p, _):
+        if torch.distributed.is_initialized():
+            torch.distributed.broadcast(p.grad, 0)
+        return p.grad
+
+    with job.refused_if(job.info.stage, "torch.distributed.broadcast", "ddp", at="Stoke"):
+        job.compare(optimizer=lambda model: samples.Ruled(model.parameters(), rule))
+
+
+@case(applies=only("fsdp2", "deepspeed-zero2", "deepspeed-zero3"))
+def an_optimizer_that_steps_frozen_matrices(job):
+    with job.refused_if(job.shards_parameters, "frozen 'blocks.1.linear.weight'", at="Stoke"):
+        job.compare(partly_frozen, optimizer=lambda m: samples.WithoutGradients(matrices(m)))
+
+
 @case
 def a_schedule_free_optimizer_resumes(job):
     from schedulefree import AdamWScheduleFree

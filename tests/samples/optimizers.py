@@ -142,3 +142,67 @@ def with_converting_hooks(model):
     optimizer.register_state_dict_post_hook(renamed("exp_avg", "m", lambda x: 2 * x.double()))
     optimizer.register_load_state_dict_pre_hook(renamed("m", "exp_avg", lambda x: x.float() / 2))
     return optimizer
+
+
+class Ruled(Optimizer):
+    """SGD along `rule(parameter, state)`. It assigns to `.data`, as older research code does."""
+
+    def __init__(self, params, rule):
+        super().__init__(params, {"lr": 0.05})
+        self.rule = rule
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                state["step"] = state.get("step", 0) + 1
+                p.data = p.data - group["lr"] * self.rule(p, state)
+
+
+def by_an_attribute(model):
+    model.head.weight.speed = (3.0,)
+    return Ruled(model.parameters(), lambda p, _: p.grad * getattr(p, "speed", (1.0,))[0])
+
+
+class Batched(Optimizer):
+    """Normalized SGD by batched kernels, which take no empty list."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.05})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            gradients = [p.grad for p in group["params"]]
+            group["taken"] = group.get("taken", 0) + 1
+            self.state[group["params"][0]]["last"] = gradients[0].clone()
+            directions = torch._foreach_div(gradients, torch._foreach_norm(gradients))
+            torch._foreach_sub_(group["params"], directions, alpha=group["lr"] / group["taken"])
+
+
+def with_a_group_of_one(model):
+    others = [(n, p) for n, p in model.named_parameters() if p is not model.head.weight]
+    return Batched([{"params": [("head", model.head.weight)], "lr": 0.1}, {"params": others}])
+
+
+def preconditioned(model):
+    """Shampoo's idea, with state of another shape that is there before the first step."""
+
+    def rule(p, state):
+        rows = p.grad.reshape(len(p), -1)
+        return torch.linalg.solve(state["left"].add_(rows @ rows.T), rows).view_as(p)
+
+    optimizer = Ruled(model.parameters(), rule)
+    for p in model.parameters():
+        optimizer.state[p]["left"] = torch.eye(len(p), device=p.device)
+    return optimizer
+
+
+class WithoutGradients(PreciseMuon):
+    """Takes a missing gradient for zeros, as the original Muon does."""
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.grad = torch.zeros_like(p) if p.grad is None else p.grad
+        super().step()

@@ -50,6 +50,8 @@ class SavedOptimizer(Saved):
         # On their way from one step of a save or a load to the next.
         self._state: SplitState | None = None
         self._is_plain = True
+        #: The parameters that the stored optimizer lacks.
+        self._new: set[str] = set()
 
     def prepare(self, snapshot: RankSnapshot) -> None:
         snapshot.assign_writers(self._table)
@@ -151,7 +153,7 @@ class SavedOptimizer(Saved):
         here = {name: i for i, names in enumerate(self._groups) for name in names}
         there = {name: there[key] for name in here if (key := loading.stored_name(name)) in there}
         if (fault := self._fault(loading, here, there)) is None:
-            loading.optimizer_fits = True
+            loading.optimizer_fits, self._new = True, here.keys() - there.keys()
             self._check_state(loading)
             if new := [name for name in here if self._table[name].trainable and name not in there]:
                 loading.notes.append(f"The optimizer's state starts afresh for {listed(new)}.")
@@ -195,6 +197,9 @@ class SavedOptimizer(Saved):
         self._state = None
         if loading.optimizer_fits and "state_dict" in loading.state["optimizer"]:
             self._state = optimizer_own.request(loading, self._table)
+            # Its constructor may have made state for them, which its step cannot do without.
+            present = split(self._optimizer, self._names()).entries if self._new else {}
+            self._state.entries.update({n: present[n] for n in self._new & present.keys()})
         elif loading.optimizer_fits:
             self._request_into_live_state(loading)
 
@@ -213,8 +218,11 @@ class SavedOptimizer(Saved):
                     for key in state.keys() - saved["state"][name]["per_element"].keys():
                         state[key] = place_state(group, key, state[key], master)
                     optimizer.state[master] = state
-                elif old and isinstance(optimizer, torch.optim.Adagrad):
-                    # It cannot do without the state that it made at the start.
+                elif old and (
+                    isinstance(optimizer, torch.optim.Adagrad)
+                    or (entry.name in self._new and not is_known_elementwise(optimizer))
+                ):
+                    # It may not do without the state that it made at the start.
                     optimizer.state[master] = old
 
     def finish(self, loading: Loading) -> None:

@@ -110,7 +110,9 @@ class SavedSchedule(Saved):
                 f"The scheduler's state was not loaded: the checkpoint has {there or 'none'}, and "
                 f"this run {here or 'none'}.{way_out}"
             )
-        elif loading.extras is None and "initial_lr" in self._optimizer.param_groups[0]:
+        elif loading.extras is None and any(
+            "initial_lr" in g for g in self._optimizer.param_groups
+        ):
             loading.notes.append(
                 "The optimizer has a scheduler that Stoke was not given, and whose state is not "
                 "saved. Pass scheduler=... to Stoke, or keep its state_dict() in extras."

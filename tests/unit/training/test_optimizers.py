@@ -1,18 +1,21 @@
 """What is refused of optimizers, and which of their groups need whole parameters."""
 
+import warnings
+
 import pytest
 import torch
+from contract.models import Net
 from samples import optimizers as samples
 from samples.optimizers import adamw, matrices, timm_optimizer, vectors
 from samples.saved_runs import model, same, stoke, train
 
 from stoke_like import CheckpointError, StokeError, StokeWarning
-from stoke_like.training.optimizer_probe import OptimizerSharding, groups_needing_whole
+from stoke_like.training.optimizer_probe import OptimizerSharding, needs_of
 
 
 def needing_whole(optimizer):
     sharding, device = OptimizerSharding.BY_ELEMENT, torch.device("cpu")
-    whole = groups_needing_whole(optimizer, sharding, "fsdp2", device)
+    whole = needs_of(optimizer, sharding, "fsdp2", device).whole
     return [any(group is own for own in whole) for group in optimizer.param_groups]
 
 
@@ -49,6 +52,69 @@ def test_a_rule_that_reads_a_shape_needs_whole_parameters_however_little_it_does
                 p.mul_(1 - 1e-7 * (len(p.shape) > 1))
 
     assert needing_whole(Decaying(model().parameters())) == [True]
+
+
+@pytest.mark.parametrize(
+    ("applies", "whole"),
+    [
+        (lambda p, step: False, False),
+        (lambda p, step: step > 2000, True),
+        (lambda p, step: step % 100 == 0, True),
+        (lambda p, step: getattr(p, "depth", 0) == 1, True),
+    ],
+    ids=["never", "after a warm-up", "now and then", "for one of many parameters"],
+)
+def test_a_norm_that_is_taken_late_or_of_one_parameter_needs_whole_parameters(applies, whole):
+    def rule(p, state):
+        return p.grad / p.grad.norm() if applies(p, state["step"]) else p.grad
+
+    parameters = [torch.nn.Parameter(torch.ones(size, 3)) for size in range(2, 7)]
+    parameters[0].depth = 1
+    assert needing_whole(samples.Ruled(parameters, rule)) == [whole]
+
+
+def test_state_that_the_constructor_has_shaped_is_tried_on_the_small_parameters():
+    net = torch.nn.Sequential(torch.nn.Linear(4, 200), torch.nn.Linear(200, 4), model())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert needing_whole(samples.preconditioned(net)) == [True]
+
+
+def test_a_group_that_is_still_empty_is_not_taken_for_elementwise():
+    groups = [{"params": vectors(model()), "orthogonal": False}, {"params": []}]
+    assert needing_whole(samples.PreciseMuon(groups)) == [False, True]
+
+
+def test_statistics_of_all_parameters_are_seen_through_assignments_to_data():
+    class Normalized(torch.optim.SGD):
+        def step(self):
+            parameters = self.param_groups[0]["params"]
+            total = sum(p.grad.norm() for p in parameters)
+            for p in parameters:
+                p.data = p.data - p.grad / total
+
+    with pytest.raises(StokeError, match="combines statistics"):
+        needing_whole(Normalized(model().parameters()))
+
+
+def test_an_optimizer_that_steps_the_model_and_not_its_groups_is_refused():
+    class ByModel(torch.optim.SGD):
+        def step(self):
+            for p in (p for p in self.model.parameters() if p.grad is not None):
+                p.data -= p.grad
+
+    optimizer = ByModel((net := model()).parameters())
+    optimizer.model = net
+    with pytest.raises(StokeError, match="ByModel steps the model's parameters"):
+        needing_whole(optimizer)
+
+
+def test_an_unsaved_scheduler_of_the_second_optimizer_is_reported(tmp_path):
+    s = stoke(optimizer=samples.muon_and_adamw, scheduler=None)
+    torch.optim.lr_scheduler.StepLR(s.optimizers[1], 1)
+    train(s).save(tmp_path)
+    with pytest.warns(StokeWarning, match="scheduler that Stoke was not given"):
+        s.load(tmp_path)
 
 
 def test_elementwise_optimizers_of_other_libraries_get_no_owners():
@@ -120,6 +186,24 @@ def test_a_checkpoint_without_an_optimizer_starts_one_afresh(tmp_path):
     with pytest.warns(StokeWarning, match="saved without an optimizer"):
         s.load(tmp_path)
     same(s.full_state_dict(), evaluated.full_state_dict())
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        samples.preconditioned,
+        lambda net: samples.Attributes(net.parameters()),
+        lambda net: [samples.preconditioned(net.blocks), adamw(net.head.parameters())],
+    ],
+    ids=["in state", "in a list", "in one of two"],
+)
+def test_a_new_parameter_keeps_the_state_that_the_constructor_has_made(tmp_path, optimizer):
+    train(stoke(Net(blocks=1), optimizer)).save(tmp_path)
+    s = stoke(net := Net(blocks=2), optimizer)
+    with pytest.warns(StokeWarning, match="(lacks|starts afresh for) .*blocks.1"):
+        s.load(tmp_path, strict=False)
+    before = net.blocks[1].linear.weight.detach().clone()
+    assert not torch.equal(train(s).full_state_dict()["blocks.1.linear.weight"], before)
 
 
 def test_state_that_cannot_be_stored_is_refused_at_the_save(tmp_path):
