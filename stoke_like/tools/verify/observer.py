@@ -75,7 +75,7 @@ class Observer(UpdateHook):
         self._noisy: dict[str, dict[tuple[int, int], int]] = {}
         self._rates: list[float] = []
         self._skipped = 0
-        #: The context that the optimizer's step is in.
+        self._around_step = contextlib.ExitStack()
         self._exact: WithoutRounding | None = None
         #: The calls under way, outermost first. The one being recorded has its random state.
         self._calls: list[tuple[Evaluation, int] | None] = []
@@ -154,13 +154,12 @@ class Observer(UpdateHook):
             if not all(isinstance(member, torch.optim.SGD) for member in members):
                 self._count_noise()
         if not all(map(is_known_elementwise, members)):
-            self._exact = WithoutRounding(optimizer).__enter__()
+            self._exact = self._around_step.enter_context(WithoutRounding(optimizer))
 
     def after_step(self) -> None:
-        if self._exact is not None:
-            self._exact.__exit__(None, None, None)
-            self.history.traits |= {"unrounded"} if self._exact.is_active else set()
-            self._exact = None
+        self._around_step.close()
+        if self._exact is not None and self._exact.is_active:
+            self.history.traits.add("unrounded")
 
     def _count_noise(self) -> None:
         shards = {name: entry.shard for name, entry in self._run.table.items()}
