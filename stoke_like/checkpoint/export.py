@@ -11,16 +11,19 @@ from torch import Tensor
 
 from stoke_like.checkpoint.inventory import INDEX, WEIGHTS
 from stoke_like.checkpoint.parts.average import averaged_keys
+from stoke_like.checkpoint.parts.base import listed
 from stoke_like.checkpoint.reading import Stored
 from stoke_like.checkpoint.storage import Data, Folder
 from stoke_like.checkpoint.tensor_files import CODES, Form, lay_out, memory_of
 from stoke_like.checkpoint.values import dtype_name, dtype_named
 from stoke_like.errors import CheckpointError
+from stoke_like.model.precompiled import uncompiled_name
 
 ADAPTER = "adapter_model.safetensors"
 #: The files that an export into a folder may replace.
 EXPORTED = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _PIECE_BYTES = 2**24
+_NOT_IN_ADAPTERS = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
 
 
 @attrs.frozen
@@ -65,6 +68,12 @@ class Export:
         self.weights: dict[str, _Weight] = {}
         frozen = set(state["frozen"]) if self.partial else set()
         averaged = {} if average is None else averaged_keys(state, average)
+        if read := [n for n in state.get("computed_from", ()) if f"model/{n}" in averaged]:
+            raise CheckpointError(
+                f"The model's state_dict() computes with {listed(read)}, and the checkpoint has "
+                f"the results only for the trained weights. Resume the run, and call "
+                f"s.full_state_dict() inside `with average.applied():`."
+            )
         for key, stored in state["model"].items():
             if stored in state.get("special_tensors", ()):
                 self.left_out.append(key)
@@ -72,7 +81,7 @@ class Export:
                 form = state["tensors"][stored]
                 kind = dtype_named(form["dtype"])
                 kind = dtype if dtype and kind.is_floating_point else kind
-                name = re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", key) if peft else key
+                name = _NOT_IN_ADAPTERS.sub("", uncompiled_name(key)) if peft else key
                 self.weights[name] = _Weight(averaged.get(stored, stored), kind, form["shape"])
         origins = [weight.origin for weight in self.weights.values()]
         if state["extra_state"]:

@@ -68,7 +68,8 @@ def beside(checkpoint: Folder) -> list[FolderEntry]:
     """Return the checkpoints in the folder that holds `checkpoint`, if that may be listed."""
     try:
         return survey(checkpoint.parent, renamed=False) if checkpoint.parent.path else []
-    except OSError:
+    except Exception:
+        # Each store's client has its own error for a listing that it refuses.
         return []
 
 
@@ -95,7 +96,9 @@ def _examine(root: Folder, tag: str) -> FolderEntry | None:
     folder = root / tag
     try:
         names = folder.names()
-        saves = {match["save"] for name in names if (match := OWN_FILE.fullmatch(name))}
+        # A manifest on its way is never alone, and a user's "202401011200.manifest" looks like one.
+        own = (OWN_FILE.fullmatch(name) for name in names if not name.endswith(".manifest"))
+        saves = {match["save"] for match in own if match}
         if not saves and not (MANIFEST in names and _may_be_ours(folder, tag)):
             return None
     except OSError as error:

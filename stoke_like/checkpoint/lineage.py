@@ -31,6 +31,9 @@ def is_after(later: Manifest, earlier: Manifest) -> bool:
             return True
         if len(seen) < _MOST_SEEN or earlier.sequence > min(seen.values()):
             return False
+    elif earlier.lineage is not None:
+        # A fresh run's sequence starts low, so this is as likely its copy beside older saves.
+        return False
     # With no record, the two sequences may be of different folders, so the clock has to agree.
     return later.created >= earlier.created
 
@@ -75,6 +78,8 @@ class RunHistory:
         #: The saves after the loaded one that have its very name, until its series is saved again.
         self._namesakes: set[str] = set()
         self._torn: set[str] = set()
+        #: By place and tag, this `Stoke`'s saves that `keep` has yet to delete, in any folder.
+        self._rotating: dict[tuple[str, str], Manifest] = {}
 
     @property
     def leg(self) -> str:
@@ -93,9 +98,12 @@ class RunHistory:
         """Begin a leg at the checkpoint `loaded`, which was found among those `beside` it."""
         past = loaded.lineage or Lineage(leg=loaded.leg, series=[loaded.series])
         seen = _seen(self._lineage.seen, [loaded, *beside])
-        adopted = [m.save for m in beside if self._comes_with(loaded, past, m)]
+        # Going back to "best" in one folder leaves behind the run's "epoch3" in another.
+        others = set(past.series) - {loaded.series} if loaded.leg in self._legs else set()
+        known = [*beside, *(m for m in self._rotating.values() if m.series in others)]
+        adopted = [m.save for m in known if self._comes_with(loaded, past, m)]
         self._loaded = loaded
-        later = [m for m in beside if is_after(m, loaded)]
+        later = [m for m in known if is_after(m, loaded)]
         self._namesakes = {m.save for m in later if _name(m.tag) == _name(loaded.tag)}
         self._lineage = Lineage(
             leg=_new_id(),
@@ -122,7 +130,10 @@ class RunHistory:
         # What a rollback leaves behind. Another job that began at `loaded` too is an experiment.
         left_at = other.lineage.ancestors.get(loaded.leg, 0)
         our_own = left_at == loaded.sequence and other.leg in self._legs
-        same_series = other.leg == loaded.leg or other.series in past.series
+        # A numbered name that the run took up only after `loaded`, as "fold1" after "base", may be
+        # the first of several experiments.
+        goes_on = other.leg == loaded.leg and "#" not in other.series
+        same_series = goes_on or other.series in past.series
         return same_series and (left_at > loaded.sequence or our_own)
 
     def strays(self, root: Folder, series: str, beside: Sequence[Manifest]) -> list[Manifest]:
@@ -177,6 +188,14 @@ class RunHistory:
             ours = [m for m in ours if m.lineage or self._has_leg(m.leg) or _name(m.tag) == name]
         ours = sorted((m for m in ours if m.tag != new.tag), key=lambda m: -m.sequence)
         return [m for m in reversed(ours[keep - 1 :]) if m.sequence > self._lineage.spared]
+
+    def rotated(self, root: Folder, new: Manifest, deleted: Sequence[Manifest]) -> None:
+        """Record what `keep` does in `root`, so that a rollback from another folder knows of it."""
+        self._rotating[_place(root), new.tag] = attrs.evolve(new, files={})
+        for manifest in deleted:
+            self._rotating.pop((_place(root), manifest.tag), None)
+        if len(self._rotating) > _MOST_SEEN:
+            del self._rotating[next(iter(self._rotating))]
 
     def may_replace(self, other: Manifest) -> bool:
         """Whether a save of the same tag as `other` only redoes this run's own work."""

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import math
 import re
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,18 +12,22 @@ from torch import Tensor, nn
 
 from stoke_like.checkpoint.own_code import OwnCode
 from stoke_like.checkpoint.parts.base import Loading, listed
+from stoke_like.checkpoint.plain_models import plain_state
 from stoke_like.checkpoint.reading import Stored
 from stoke_like.checkpoint.special_tensors import is_special, put_together, unpacked
-from stoke_like.checkpoint.values import dtype_named
+from stoke_like.checkpoint.values import dtype_name, dtype_named
 from stoke_like.errors import CheckpointError
+from stoke_like.model.layer_backup import LayerBackup
 from stoke_like.model.precompiled import uncompiled_name
-from stoke_like.model.state_keys import Slot, StateKeys, prefixed
+from stoke_like.model.state_keys import Slot, StateKeys, is_flat, prefixed
 from stoke_like.parallel.parameters import ParameterTable
+from stoke_like.parallel.regions import Region
 from stoke_like.weights.deferred import Deferred, Memory, Value
 
 _MISFIT = re.compile(r"size mismatch for (.+?): .*?Size\(\[(.*?)\]\).*?Size\(\[(.*?)\]\)")
 # An entry with more elements is read only when it is needed.
 _SMALL = 2**12
+_NEED_LOAD_CODE = ("extra_state", "unlisted", "changed_buffers", "special_tensors")
 
 
 class ModelLoad:
@@ -37,9 +41,8 @@ class ModelLoad:
         self.stored: dict[str, str] = {}
         #: This rank's part of each other parameter that the load code has written to.
         self.computed: dict[str, Tensor] = {}
-        self._spellings = {uncompiled_name(key): key for key in keys.names}
+        self._backup: LayerBackup | None = None
         self._root, self._prefix = keys.root()
-        self._on_device = set(map(self._own, self._state.get("on_device", ())))
         self._is_checkpoint = isinstance(self._source, Stored)
         #: Release 0.1 stored parameters, buffers and extra state, and ran no load code.
         self._is_released = self._is_checkpoint and "metadata" not in self._state
@@ -51,6 +54,10 @@ class ModelLoad:
 
     def run(self) -> None:
         """Run the load code, and raise if the checkpoint does not fit."""
+        if self._take_as_stored():
+            return
+        self._replace_inference_buffers()
+        self._backup = LayerBackup(self._keys.module)
         self._load()
         self.code.deferral.end()
         for name, value in self.code.written().items():
@@ -58,6 +65,54 @@ class ModelLoad:
                 self.stored[name] = value.stored
             else:
                 self.computed[name] = self.code.own_part(name, value)
+
+    def undo(self) -> None:
+        """Make the layers as they were before `run`."""
+        if self._backup is not None:
+            self._backup.restore()
+
+    def _take_as_stored(self) -> bool:
+        """Ask for the stored tensors, if they fit exactly and the model has no load code."""
+        state, plain = self._state, plain_state(self._keys)
+        if plain is None or any(map(state.get, _NEED_LOAD_CODE)):
+            return False
+        saved, stored, buffers = state["model"], {}, {}
+        for key, entry in plain.entries.items():
+            if key not in saved:
+                is_frozen = isinstance(entry, str) and not self._table[entry].trainable
+                if is_frozen and state.get("trainable_only"):
+                    continue
+                return False
+            form = state["tensors"][saved[key]]
+            if isinstance(entry, str):
+                stored[entry], fits = saved[key], self._table[entry].shape == tuple(form["shape"])
+            else:
+                buffers[id(entry)] = saved[key], entry
+                own = list(entry.shape), dtype_name(self._keys.own_type(key, entry))
+                fits = own == (form["shape"], form["dtype"]) and _takes_bytes(entry)
+            if not fits:
+                return False
+        if not saved.keys() <= plain.entries.keys():
+            return False
+        self.stored = stored
+        for key, buffer in buffers.values():
+            self._loading.want(key, Region(0, buffer.numel()), buffer)
+        return True
+
+    def _replace_inference_buffers(self) -> None:
+        """A buffer that an evaluation has made in inference mode takes no `copy_`."""
+        copies: dict[Tensor, Tensor] = {}
+        for slot in self._keys.buffer_slots().values():
+            if (buffer := slot.get()) is not None and buffer.is_inference():
+                setattr(slot.layer, slot.attribute, copies.setdefault(buffer, buffer.clone()))
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {uncompiled_name(key): key for key in self._keys.names}
+
+    @cached_property
+    def _on_device(self) -> set[str]:
+        return set(map(self._own, self._state.get("on_device", ())))
 
     def _load(self) -> None:
         saved, unlisted = self._section("model"), self._section("unlisted")
@@ -243,7 +298,7 @@ class ModelLoad:
     ) -> None:
         """Take out of torch's lists of faults those that lose nothing, and note the rest."""
         keys, prefix, unread = self._keys, self._prefix, []
-        restored = set(self._exact)
+        restored, names = set(self._exact), set(keys.names)
         for key in [prefix + key for key in unexpected]:
             source, entry = keys.sources.get(key), state.get(key)
             if isinstance(entry, Tensor) and source and key not in keys.converted:
@@ -252,12 +307,12 @@ class ModelLoad:
                 restored |= paths
                 if not paths:
                     continue
-            elif self._is_checkpoint and key in keys.names:
+            elif self._is_checkpoint and key in names:
                 unread.append(key)
             elif key not in self._state.get("spare", ()):
                 continue
             unexpected.remove(key.removeprefix(prefix))
-        written, is_whole = self.code.written(), state.keys() >= set(keys.names)
+        written, is_whole = self.code.written(), state.keys() >= names
         late = keys.buffer_slots().keys() - {p for p, form in keys.first_buffers.items() if form}
         missing[:] = [
             key
@@ -266,7 +321,7 @@ class ModelLoad:
             and keys.parameters.get(path) not in written
             and path not in self._state.get("optional", ())
             # The model's own state dict lacks it too.
-            and not (is_whole and path not in keys.names)
+            and not (is_whole and path not in names)
         ]
         misfits = {error: _MISFIT.match(error) for error in errors}
         errors[:] = [e for e, m in misfits.items() if not (m and prefix + m[1] in self._exact)]
@@ -306,6 +361,10 @@ class ModelLoad:
             raise CheckpointError(f"it is of another model: {report or failure}.{way_out}")
         if report:
             self._loading.notes.append(f"Only the matching weights were loaded: {report}.")
+
+
+def _takes_bytes(buffer: Tensor) -> bool:
+    return type(buffer) is Tensor and not is_special(buffer) and is_flat(buffer)
 
 
 def _read(source: Any, key: str, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stoke_like.checkpoint.collective_steps import run_everywhere
 from stoke_like.checkpoint.own_code import OwnCode
+from stoke_like.checkpoint.plain_models import PlainState, plain_state
 from stoke_like.model.state_keys import StateKeys, prefixed
 from stoke_like.parallel.parameters import ParameterTable
 from stoke_like.weights.deferred import Deferred, Value
@@ -75,6 +76,8 @@ class ModelState:
             for name, part in self._edits.items():
                 table[name].shard.master.data.copy_(part)
             keys.publish()
+        #: The parameters whose values the model's code has read, for whatever entry.
+        self.computed_from = sorted(self._code.read)
 
     def buffer(self, path: str) -> Tensor:
         """A copy of a buffer on the CPU, in the type that the model's own code has given it."""
@@ -87,10 +90,23 @@ class ModelState:
 
     def _run(self) -> tuple[list[str], bool]:
         """Returns the keys of the entries to compute, and whether a hook has edited parameters."""
+        if (plain := plain_state(self._keys)) is not None:
+            self._take_plain(plain)
+            return [], False
         self._read_state_dict()
         self._code.deferral.end()
         self._edits = {n: self._code.own_part(n, v) for n, v in self._code.written().items()}
         return list(self._values), bool(self._edits)
+
+    def _take_plain(self, plain: PlainState) -> None:
+        self.metadata, is_on_cpu = plain.metadata, self._keys.mesh.device.type == "cpu"
+        for key, entry in plain.entries.items():
+            if isinstance(entry, Tensor):
+                self.entries[key], self.buffers[key] = OfBuffer(key), entry
+            elif entry in self._wanted:
+                self.entries[key] = OfParameter(entry)
+            if not (entry.is_cpu if isinstance(entry, Tensor) else is_on_cpu):
+                self.on_device.append(key)
 
     def _read_state_dict(self) -> None:
         root, prefix = self._keys.root()

@@ -7,7 +7,7 @@ them.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +20,7 @@ from stoke_like.weights.deferral import Deferral
 from stoke_like.weights.deferred import Deferred, Memory, Value
 
 T = TypeVar("T")
+_OF_TORCH = frozenset(vars(nn.Module()))
 
 
 class OwnCode:
@@ -29,13 +30,22 @@ class OwnCode:
         self._table, self._keys = table, keys
         self._gathers = _Gathers(table, keys)
         self.deferral = Deferral()
-        self.memories = {
-            name: Memory(Value(partial(self._gathers.whole, name), frozenset({name})), name)
-            for name in table
-        }
-        self._masters = {name: memory.value for name, memory in self.memories.items()}
-        for name, memory in self.memories.items() if keys.is_whole else ():
-            memory.real = table[name].parameter.detach()
+        self._masters: dict[str, Value] = {}
+
+    @cached_property
+    def memories(self) -> dict[str, Memory]:
+        """Each parameter's memory, by name. A model without code of its own needs none."""
+        memories = {}
+        for name, entry in self._table.items():
+            self._masters[name] = Value(partial(self._gathers.whole, name), frozenset({name}))
+            real = entry.parameter.detach() if self._keys.is_whole else None
+            memories[name] = Memory(self._masters[name], name, real=real)
+        return memories
+
+    @property
+    def read(self) -> set[str]:
+        """The names of the parameters whose values the code has computed with so far."""
+        return self._gathers.read
 
     def serving(self, work: Callable[[], T]) -> T:
         """Do `work`, which may compute values. All ranks call it together, each with any work."""
@@ -47,7 +57,8 @@ class OwnCode:
 
     def written(self) -> dict[str, Value]:
         """The new values of the parameters that were written to."""
-        return {n: m.value for n, m in self.memories.items() if m.value is not self._masters[n]}
+        now = {name: self.memories[name].value for name in self._masters}
+        return {name: value for name, value in now.items() if value is not self._masters[name]}
 
     def own_part(self, name: str, value: Value) -> Tensor:
         """Compute a parameter's value, and keep on the host only what this rank's master takes."""
@@ -66,6 +77,7 @@ class OwnCode:
             stack.enter_context(self.deferral)
             yield
             self._take_replaced(shown)
+        self._restore_references(shown)
 
     def _deferred(self, name: str) -> Deferred:
         entry = self._table[name]
@@ -94,6 +106,20 @@ class OwnCode:
                     )
                 old.copy_(now)
 
+    def _restore_references(self, shown: dict[str, Deferred]) -> None:
+        """Put the parameters back where a layer has listed their stand-ins, as an RNN does."""
+        own = {id(tensor): self._table[name].original for name, tensor in shown.items()}
+        for layer in self._keys.places:
+            attributes = vars(layer)
+            for key in attributes.keys() - _OF_TORCH:
+                value = attributes[key]
+                if type(value) is tuple and not own.keys().isdisjoint(map(id, value)):
+                    attributes[key] = tuple(own.get(id(item), item) for item in value)
+                elif type(value) in (list, dict):
+                    for place, item in value.items() if type(value) is dict else enumerate(value):
+                        if id(item) in own:
+                            value[place] = own[id(item)]
+
 
 @contextlib.contextmanager
 def _with_parameters(layer: nn.Module, parameters: dict[str, Deferred | None]) -> Iterator[None]:
@@ -117,10 +143,12 @@ class _Gathers:
     def __init__(self, table: ParameterTable, keys: StateKeys) -> None:
         self._table, self._ranks = table, keys.mesh.shard
         self._last: dict[str, Tensor] = {}
+        self.read: set[str] = set()
 
     def whole(self, name: str) -> Tensor:
         """A parameter's whole master weights, on the device."""
         entry = self._table[name]
+        self.read.add(name)
         if entry.shard.size == entry.shape.numel():
             return (
                 entry.shard.master.detach().reshape(entry.shape).to(self._ranks.device).contiguous()

@@ -51,7 +51,9 @@ def prune(
     """
     beside = [entry for entry in beside if not (root / entry.tag).is_link()]
     in_place = [e.manifest for e in beside if e.manifest and e.manifest.tag == e.tag]
-    for manifest in history.surplus(new, in_place, keep):
+    surplus = history.surplus(new, in_place, keep)
+    history.rotated(root, new, surplus)
+    for manifest in surplus:
         folder = root / manifest.tag
         remove_files(folder, but_of=manifest.save)
         mark(folder, manifest.save, new.series, history.leg)

@@ -85,12 +85,14 @@ class Stored(Source):
         reads: dict[str, list[tuple[int, torch.dtype, Tensor]]] = collections.defaultdict(list)
         for key, start, destination in requests:
             flat, stored = destination.data.view(-1), self.state["tensors"][key]
-            dtype, end = dtype_named(stored["dtype"]), start + len(flat)
+            dtype, end = dtype_named(stored["dtype"]), start + flat.numel()
             for name, offset, span_start, size in stored["runs"]:
                 first, last = max(start, span_start), min(end, span_start + size)
                 if first < last:
                     offset += (first - span_start) * dtype.itemsize
-                    reads[name].append((offset, dtype, flat[first - start : last - start]))
+                    is_all = last - first == end - start
+                    part = flat if is_all else flat[first - start : last - start]
+                    reads[name].append((offset, dtype, part))
         in_parallel(lambda name: self._read(name, reads[name]), reads, self.folder.transfers)
 
     def _read(self, name: str, reads: list[tuple[int, torch.dtype, Tensor]]) -> None:

@@ -113,7 +113,7 @@ class _Encoder:
             return {key: self.encode(item, f"{where}[{key!r}]") for key, item in value.items()}
         if tag := _TAGS.get(kind):
             items = self._items if tag in _SEQUENCES else self._pairs
-            return {"$": tag, "items": items(value, where)}
+            return {"$": tag, "items": items(value, where)} | self._versions(value, where)
         if kind is Tensor and _is_plain(value):
             return _encode_tensor(value.detach(), self.store)
         is_scalar = isinstance(value, np.generic) and kind is value.dtype.type
@@ -155,6 +155,12 @@ class _Encoder:
             fields = self._fields(records.fields_of(value, tag), where)
             return {"$": tag, "class": path, "fields": fields}
         raise UnsafeValueError(f"{where} is a {kind.__name__}{_way_out(value)}")
+
+    def _versions(self, container: Any, where: str) -> dict[str, Any]:
+        """A module's state dict has its layers' versions beside its items, for their load code."""
+        if (metadata := getattr(container, "_metadata", None)) is None:
+            return {}
+        return {"metadata": self.encode(metadata, f"{where}._metadata")}
 
     def _items(self, items: Any, where: str) -> list[Any]:
         return [self.encode(item, f"{where}[{i}]") for i, item in enumerate(items)]
@@ -249,7 +255,10 @@ def _from_tagged(
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](value["items"])
     if tag in _MAPPINGS:
-        return _MAPPINGS[tag](dict(value["items"]))
+        mapping = _MAPPINGS[tag](dict(value["items"]))
+        if "metadata" in value:
+            mapping._metadata = value["metadata"]
+        return mapping
     if tag in _FROM_TEXT:
         return _FROM_TEXT[tag](value["text"])
     if tag in _NAMESPACES:

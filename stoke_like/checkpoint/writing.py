@@ -123,7 +123,7 @@ def _write_part(folder: Folder, name: str, part: Part) -> tuple[list[int], list[
     header, offsets = lay_out({label: (span.dtype, span.shape) for label, span in spans.items()})
     checksum = _write(folder, name, [header, *(memory_of(spans[label]) for label in offsets)])
     return checksum, [
-        (k, name, offsets[f"{k}@{start}"], start, len(span)) for k, start, span in part
+        (k, name, offsets[f"{k}@{start}"], start, span.numel()) for k, start, span in part
     ]
 
 
@@ -144,7 +144,11 @@ def _parts(spans: Part) -> Iterator[Part]:
     part: Part = []
     room = limit
     for key, start, span in spans:
-        rest = span.reshape(-1)
+        rest = span if span.dim() == 1 else span.reshape(-1)
+        if 0 < (size := rest.nbytes) < room:
+            part.append((key, start, rest))
+            room -= size
+            continue
         while len(rest):
             piece = rest[: max(1, room // rest.element_size())]
             part.append((key, start, piece))

@@ -60,4 +60,5 @@ class LayerBackup:
             tensor.data = memory
             # An expanded tensor takes no write, so it has had none.
             if is_flat(memory):
-                memory.copy_(values)
+                with torch.inference_mode(memory.is_inference()):
+                    memory.copy_(values)

@@ -80,4 +80,6 @@ def _compiler_of(compiled: Any) -> Compiler:
 
 def uncompiled_name(name: str) -> str:
     """A parameter's name or a state-dict key, without what `torch.compile`'s wrappers add to it."""
+    if "_orig_mod" not in name:
+        return name
     return ".".join(part for part in name.split(".") if part != "_orig_mod")

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from stoke_like.runtime.nests import map_tensors, tensors_in
@@ -74,10 +74,13 @@ class Deferral(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(id(tensor) in self.substitutes for tensor in tensors_in((args, kwargs))):
-            args, kwargs = map_tensors(lambda t: self.substitutes.get(id(t), t), (args, kwargs))
         name, is_attribute = name_of(func)
-        if not any(isinstance(tensor, Deferred) for tensor in tensors_in((args, kwargs))):
+        if name == "__deepcopy__":
+            return self._deep_copy(func, *args)
+        tensors = list(tensors_in((args, kwargs) if kwargs else args))
+        if not self.substitutes.keys().isdisjoint(map(id, tensors)):
+            args, kwargs = map_tensors(lambda t: self.substitutes.get(id(t), t), (args, kwargs))
+        elif Deferred not in map(type, tensors):
             result = func(*args, **kwargs)
             if name == "detach" and args:
                 self._detached[id(result)] = result, args[0]
@@ -90,6 +93,13 @@ class Deferral(TorchFunctionMode):
                 if result is not NotImplemented:
                     return result
             return self._record(Call(func, name, args, kwargs), (args, kwargs))
+
+    def _deep_copy(self, func: Any, tensor: Tensor, memo: Any) -> Any:
+        if not isinstance(tensor, Deferred):
+            return func(tensor, memo)
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(tensor.value().compute().clone(), tensor.requires_grad)
+        return self.__torch_function__(Tensor.clone, (), (tensor,))
 
     def _without_operation(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         """Handle what only passes values along, or changes a tensor's form or device."""

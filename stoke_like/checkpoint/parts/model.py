@@ -11,7 +11,6 @@ from stoke_like.checkpoint.model_state import Computed, ModelState, OfBuffer, Of
 from stoke_like.checkpoint.parts.base import Loading, Saved
 from stoke_like.checkpoint.snapshot import RankSnapshot
 from stoke_like.checkpoint.special_tensors import has_special, is_special, packed, take_apart
-from stoke_like.model.layer_backup import LayerBackup
 from stoke_like.model.state_keys import StateKeys
 from stoke_like.parallel.parameters import ParameterTable
 from stoke_like.training.reducer import Reducer
@@ -92,17 +91,18 @@ class SavedModel(Saved):
             "trainable_only": snapshot.trainable_only,
             "metadata": snapshot.encode(state.metadata, "the state dict's _metadata"),
             "on_device": state.on_device,
+            "computed_from": state.computed_from,
             "unlisted": unlisted,
             "changed_buffers": changed,
             "special_tensors": special,
         }
 
     def attempt(self, loading: Loading, doing: str) -> None:
-        load, backup = ModelLoad(self._table, self._keys, loading), LayerBackup(self._keys.module)
+        load = ModelLoad(self._table, self._keys, loading)
         try:
             run_everywhere(self._keys.mesh.world, doing, partial(load.code.serving, load.run))
         except BaseException:
-            backup.restore()
+            load.undo()
             raise
         self._loads = [load]
 

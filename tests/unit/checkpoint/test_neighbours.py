@@ -51,7 +51,13 @@ def test_a_users_odd_files_are_left_alone(s, tmp_path, odd, little_memory):
     for folder in ("data", "stoke-data"):
         (tmp_path / folder).mkdir()
         ODD[odd](tmp_path / folder / "manifest.json")
-    for name in ("manifest.json", "latest", "stoke-x", os.fsdecode(b"\xff")):
+    for name in (
+        "manifest.json",
+        "latest",
+        "stoke-x",
+        "202401011200.manifest",
+        os.fsdecode(b"\xff"),
+    ):
         ODD[odd](tmp_path / name)
     before = set(tmp_path.iterdir())
     assert s.resume(tmp_path) is None

@@ -74,6 +74,39 @@ def test_one_stoke_that_goes_back_to_its_base_for_each_experiment(start, tmp_pat
     assert left(tmp_path) == kept
 
 
+@pytest.mark.parametrize("by_another_job", [False, True])
+def test_the_experiment_of_the_job_that_saved_the_base_stays(start, tmp_path, by_another_job):
+    s = start()
+    kept = {base := saved(s, tmp_path, "base")}
+    for name in ("fold1", "fold2", "fold3"):
+        kept.add(saved(s, tmp_path, name, keep=1))
+        s = start() if by_another_job else s
+        s.load(base)
+    assert left(tmp_path) == kept
+
+
+@pytest.mark.parametrize("name", [None, "seed{}"])
+def test_experiments_from_a_base_of_their_series_in_another_folder_stay(start, tmp_path, name):
+    s, kept = start(), set()
+    base = saved(s, tmp_path, name and name.format(0), keep=1)
+    for number in (1, 2):
+        s.load(base)
+        kept.add(saved(s, tmp_path / "runs", name and name.format(number), keep=1))
+    assert left(tmp_path / "runs") == kept
+
+
+def test_a_checkpoint_loads_where_its_parent_cannot_be_listed(start, tmp_path, monkeypatch):
+    checkpoint, names = saved(start(), tmp_path, extras="here"), Folder.names
+
+    def refusing(folder):
+        if folder.path == str(tmp_path):
+            raise RuntimeError("a client's own error")
+        return names(folder)
+
+    monkeypatch.setattr(Folder, "names", refusing)
+    assert start().load(checkpoint) == "here"
+
+
 def test_one_stoke_that_loads_the_same_weights_for_each_experiment(start, tmp_path):
     save_file({"weight": torch.ones(1, 1)}, weights := tmp_path / "pretrained.safetensors")
     s, kept = start(), {weights}
@@ -93,14 +126,15 @@ def test_going_back_under_another_number_is_a_new_experiment(start, tmp_path, na
     assert left(tmp_path) == ({newest} if name == "lr1e-3" else {newest, last})
 
 
-def test_one_stoke_that_keeps_going_back_to_its_best_rotates(start, tmp_path):
+@pytest.mark.parametrize("folder", ["", "best"])
+def test_one_stoke_that_keeps_going_back_to_its_best_rotates(start, tmp_path, folder):
     s = start()
     saved(s, tmp_path, "epoch0", keep=1)
-    best = saved(s, tmp_path, "best", keep=1)
+    best = saved(s, tmp_path / folder, "best", keep=1)
     for number in range(1, 4):
         s.load(best)
         last = saved(s, tmp_path, f"epoch{number}", keep=1)
-        assert left(tmp_path) == {best, last}
+        assert left(tmp_path) == {tmp_path / (folder or best), last}
 
 
 @pytest.mark.parametrize("released", [0, 3])
@@ -217,6 +251,16 @@ def test_released_checkpoints_whose_order_is_in_doubt(start, tmp_path, sequences
     with pytest.warns(StokeWarning, match="in doubt"):
         assert s.resume(tmp_path) == newest
     assert {*both, saved(s, tmp_path, "run", 5, keep=1)} == left(tmp_path)
+
+
+def test_a_new_run_that_is_copied_beside_released_checkpoints_is_in_doubt(start, tmp_path):
+    s, home = start(), tmp_path / "home"
+    for _ in range(2):
+        as_released(saved(s, home), created="2020-01-01T00:00:00+00:00")
+    rewrite_manifest(saved(start(), tmp_path / "scratch"), created="2020-01-01T00:00:00+00:00")
+    copy(tmp_path / "scratch", home)
+    with pytest.warns(StokeWarning, match="in doubt"):
+        assert start(home).optimizer_steps == 1
 
 
 @pytest.mark.parametrize("resumes", [False, True])

@@ -111,6 +111,12 @@ def test_values_of_the_release_keep_its_format(s, tmp_path):
     assert version_of(tmp_path) == 1
 
 
+def test_a_state_dict_keeps_its_layers_versions(s, tmp_path):
+    state = torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2)).state_dict()
+    back = s.load(*s.save(tmp_path, extras={"teacher": state}))["teacher"]
+    assert back._metadata == state._metadata and version_of(tmp_path) == 1
+
+
 def subclass(base, *args):
     return type("Mine", (base,), {})(*args)
 
