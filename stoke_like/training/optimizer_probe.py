@@ -4,8 +4,7 @@ import contextlib
 import enum
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import attrs
 import torch
@@ -13,13 +12,13 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from stoke_like.errors import StokeError, StokeWarning
-from stoke_like.runtime.nests import map_tensors, tensors_in
+from stoke_like.runtime.nests import tensors_in
 from stoke_like.runtime.randomness import random_state, set_random_state
 from stoke_like.training.optimizer_binding import Place, refuse_stray_tensors
-from stoke_like.training.optimizer_parts import MEMBERS, Group, filling_empty_groups, optimizers_in
-from stoke_like.training.optimizer_state import split
+from stoke_like.training.optimizer_parts import MEMBERS, Group, optimizers_in
+from stoke_like.training.optimizer_trials import Outcome, Share, Trials, corner
 from stoke_like.training.optimizer_twin import counters_of, twin_of
-from stoke_like.training.shape_watch import Communicated, ShapeWatch
+from stoke_like.training.shape_watch import Communicated
 
 
 class OptimizerSharding(enum.Enum):
@@ -47,17 +46,10 @@ _ELEMENTWISE = {
     optim.Rprop,
 }
 _BY_PARAMETER = {optim.Adafactor, optim.Muon}
-_STEPS = 8
 # How much the gradients grow in each step of a trial. The second reaches any limit on their norm.
 _GAINS = (1.0, 8.0)
-# The most that a trial takes of a parameter's first two dimensions, and of each later one. Some
-# optimizers treat a matrix as one only from 128 rows on.
-_WIDEST, _WIDEST_LATER = 130, 3
 # A step after any warm-up, and a multiple of the usual periods. An fp32 counter holds it exactly.
 _LATE = 2**8 * 3**2 * 5**4 * 7
-
-#: Cuts a rank's part out of a sample's values, given the sample's number. None for no part.
-_Share = Callable[[int, Tensor], Tensor | None]
 
 
 @attrs.frozen
@@ -70,24 +62,6 @@ class Needs:
     placeholders: bool = False
     #: Whether it would step the frozen parameters in `whole`, which get no owner.
     steps_frozen: bool = False
-
-
-@attrs.frozen
-class _Outcome:
-    """What a trial has made of its samples."""
-
-    #: How far each one has moved.
-    moved: list[Tensor]
-    #: The state that the first pretend rank has for each, other than that with one value for each
-    #: element. None if that is more than single numbers, so that no rank could save a part of it.
-    other_state: list[str] | None
-    #: Whether the optimizer has looked at a shape, or at a statistic of several elements.
-    saw_whole: bool
-
-    def moved_like(self, other: "_Outcome") -> bool:
-        """Whether the weights are the same, up to rounding."""
-        pairs = zip(self.moved, other.moved, strict=True)
-        return all((ours - theirs).norm() <= 1e-3 * ours.norm() for ours, theirs in pairs)
 
 
 def is_known_elementwise(optimizer: Optimizer) -> bool:
@@ -131,7 +105,7 @@ def needs_of(
 
 
 class _Probe:
-    """Steps copies of an optimizer on the corners of some of its parameters, whole and divided."""
+    """Chooses the trials for an optimizer, and draws the conclusions."""
 
     def __init__(self, optimizer: Optimizer, device: torch.device, backend: str) -> None:
         self._optimizer, self._device, self._backend = optimizer, device, backend
@@ -141,19 +115,18 @@ class _Probe:
             trained = [p for p in group["params"] if p.requires_grad and p.numel()]
             self._trained.setdefault(kind_of(group), []).extend(trained)
         self._samples = self._choose_samples(lambda _: True)
-        #: Whether each step runs within `filling_empty_groups`.
-        self._fills = False
+        self._trials = Trials(optimizer, device)
 
     def needs(self, groups: list[Group]) -> Needs:
         """Make all trials. `groups` are those that the backend would cut into flat spans."""
-        self._fills = not self._steps_with_nothing()
+        self._trials.fills = not self._steps_with_nothing()
         state = random_state(self._device)
         if not self._is_divisible(cuts=bool(groups)):
             drawn_by = "cuda" if self._device.type == "cuda" else "torch"
             cause = "combines statistics of all parameters"
             if not torch.equal(random_state(self._device)[drawn_by], state[drawn_by]):
                 cause = "draws random numbers"
-            elif self._fills and not self._steps_with_nothing():
+            elif self._trials.fills and not self._steps_with_nothing():
                 cause = "cannot step a group that has no parameter"
             raise self._refusal(cause)
         elementwise = set(filter(self._is_elementwise, set(map(kind_of, groups))))
@@ -161,7 +134,7 @@ class _Probe:
         has_frozen = any(not p.requires_grad for group in whole for p in group["params"])
         return Needs(
             whole,
-            placeholders=self._fills and self._steps_with_nothing(),
+            placeholders=self._trials.fills and self._steps_with_nothing(),
             steps_frozen=has_frozen and self._steps_without_gradients(),
         )
 
@@ -195,15 +168,15 @@ class _Probe:
     def _steps_with_nothing(self) -> bool:
         """Whether a rank that holds no parameter can step."""
         with contextlib.suppress(Exception):
-            self._step(self._twin({}))
+            self._trials.step(self._trials.twin({}))
             return True
         return False
 
     def _steps_without_gradients(self) -> bool:
         """Whether it works on parameters that have no gradient, as frozen ones have not."""
-        places = self._tiny_places(_joined(self._samples))
+        places = self._trials.tiny_places(_joined(self._samples))
         with contextlib.suppress(Exception):
-            self._step(self._twin(places))
+            self._trials.step(self._trials.twin(places))
         return any(getattr(place.tensor, "grad", None) is not None for place in places.values())
 
     def _is_divisible(self, *, cuts: bool) -> bool:
@@ -215,23 +188,23 @@ class _Probe:
         if cuts and not has_moved and any(isinstance(value, torch.nn.Module) for value in held):
             raise self._refusal("steps the model's parameters, and not those in its groups")
         samples = _joined(self._samples)
-        halves: list[_Share] = [
+        halves: list[Share] = [
             lambda number, values: None if number % 2 else values,
             lambda number, values: values if number % 2 else None,
         ]
         with contextlib.suppress(Exception):
             return len(samples) < 2 or all(
-                whole[gain].moved_like(self._trial(samples, halves, gain)) for gain in _GAINS
+                whole[gain].moved_like(self._trials.run(samples, halves, gain)) for gain in _GAINS
             )
         return False
 
-    def _undivided(self) -> dict[float, _Outcome] | None:
+    def _undivided(self) -> dict[float, Outcome] | None:
         """One optimizer's outcome for each gain. None, after a warning, if it takes no samples."""
         # State that a constructor has made may fit only those that are taken whole.
-        small = self._choose_samples(lambda p: _corner(p) == list(p.shape))
+        small = self._choose_samples(lambda p: corner(p) == list(p.shape))
         for chosen in [self._samples, small] if len(_joined(small)) > 1 else [self._samples]:
             try:
-                whole = {gain: self._trial(_joined(chosen), [_all], gain) for gain in _GAINS}
+                whole = {gain: self._trials.run(_joined(chosen), [_all], gain) for gain in _GAINS}
             except Exception as error:
                 failure = error
             else:
@@ -248,14 +221,14 @@ class _Probe:
     def _is_elementwise(self, kind: str) -> bool:
         """Whether groups of this kind give the same weights and state on flat spans."""
         samples = self._samples[kind]
-        spans: list[_Share] = [
+        spans: list[Share] = [
             lambda _, values: values.reshape(-1)[: values.numel() // 3 + 1],
             lambda _, values: values.reshape(-1)[values.numel() // 3 + 1 :],
         ]
         with contextlib.suppress(Exception):
-            whole = self._trial(samples, [_all])
+            whole = self._trials.run(samples, [_all])
             if samples and whole.other_state is not None and not whole.saw_whole:
-                divided = self._trial(samples, spans)
+                divided = self._trials.run(samples, spans)
                 return (
                     whole.moved_like(divided)
                     and whole.other_state == divided.other_state
@@ -269,96 +242,19 @@ class _Probe:
         def step(twin: Optimizer, places: dict[int, Place]) -> bool:
             for tensor in tensors_in([place.tensor for place in places.values()]):
                 tensor.grad = torch.full_like(tensor, 0.5)
-            return self._step(twin)
+            return self._trials.step(twin)
 
-        everything = self._tiny_places(self._trained[kind])
-        if step(self._twin(everything), everything):
+        everything = self._trials.tiny_places(self._trained[kind])
+        if step(self._trials.twin(everything), everything):
             return True
-        places = self._tiny_places(self._samples[kind])
-        step(twin := self._twin(places), places)
+        places = self._trials.tiny_places(self._samples[kind])
+        step(twin := self._trials.twin(places), places)
         before = {(id(home), key): value for home, key, value in counters_of(twin)}
         step(twin, places)
         for home, key, value in counters_of(twin):
             if before.get((id(home), key)) == value - 1:
                 home[key] = home[key] + (_LATE - 1 - int(value))
         return step(twin, places) or step(twin, places)
-
-    def _tiny_places(self, parameters: list[Tensor]) -> dict[int, Place]:
-        """Tensors with at most two elements in each dimension, for a look at what a step does."""
-
-        def cut(whole: Tensor) -> Tensor:
-            return whole[(slice(2),) * whole.ndim]
-
-        places = {}
-        for parameter in parameters:
-            shape = [min(size, 2) for size in parameter.shape]
-            tensor = torch.nn.Parameter(torch.ones(shape, device=self._device))
-            vars(tensor).update(vars(parameter))
-            places[id(parameter)] = Place(parameter.shape, tensor, cut)
-        return places
-
-    def _trial(self, samples: list[Tensor], ranks: list[_Share], gain: float = 1.0) -> _Outcome:
-        """Make a few steps, with an optimizer for each pretend rank."""
-        generator = torch.Generator().manual_seed(0)
-
-        def draw() -> list[Tensor]:
-            draws = (torch.randn(_corner(p), generator=generator, device="cpu") for p in samples)
-            return [x.to(self._device) * (3.0 if n % 2 else 0.1) for n, x in enumerate(draws)]
-
-        start = draw()
-        weights = [values.clone() for values in start]
-        places = [self._places(samples, weights, share) for share in ranks]
-        twins = [self._twin(own) for own in places]
-        saw_whole = False
-        for step in range(_STEPS):
-            # A trend, so that optimizers which estimate a step size from it do change theirs.
-            gradients = [noise + values for noise, values in zip(draw(), start, strict=True)]
-            for twin, own in zip(twins, places, strict=True):
-                for sample, gradient in zip(samples, gradients, strict=True):
-                    if (place := own.get(id(sample))) and place.tensor is not None:
-                        place.tensor.grad = place.cut(gradient) * gain**step
-                saw_whole |= self._step(twin)
-        for own in places:
-            for sample, values in zip(samples, weights, strict=True):
-                # An assignment to `.data` has made it a view of something else.
-                if (place := own.get(id(sample))) and place.tensor is not None:
-                    place.cut(values).copy_(place.tensor.detach())
-        moved = [after - before for after, before in zip(weights, start, strict=True)]
-        held = [place.tensor for place in places[0].values() if place.tensor is not None]
-        return _Outcome(moved, _other_state(twins[0], held), saw_whole)
-
-    def _places(
-        self, samples: list[Tensor], weights: list[Tensor], share: _Share
-    ) -> dict[int, Place]:
-        """One pretend rank's tensors, which are views of `weights`."""
-        places = {}
-        for number, (sample, values) in enumerate(zip(samples, weights, strict=True)):
-
-            def cut(whole: Tensor, number: int = number) -> Any:
-                return share(number, whole[tuple(map(slice, _corner(whole)))])
-
-            if (part := cut(values)) is not None and part.numel():
-                tensor = torch.nn.Parameter(part.data)
-                vars(tensor).update(vars(sample))
-                places[id(sample)] = Place(sample.shape, tensor, cut)
-        return places
-
-    def _twin(self, places: dict[int, Place]) -> Optimizer:
-        twin, _ = twin_of(self._optimizer, places)
-        # A schedule-free optimizer refuses to step until it is told to train.
-        if callable(train := getattr(type(twin), "train", None)):
-            with contextlib.nullcontext() if places else contextlib.suppress(Exception):
-                train(twin)
-        return twin
-
-    def _step(self, twin: Optimizer) -> bool:
-        """Make one step. Returns whether the optimizer has looked at a tensor as a whole."""
-        filled = (
-            filling_empty_groups(twin, self._device) if self._fills else contextlib.nullcontext()
-        )
-        with filled, ShapeWatch() as watch:
-            type(twin).step(twin)
-        return bool(watch.saw_whole)
 
 
 def _joined(samples: dict[str, list[Tensor]]) -> list[Tensor]:
@@ -367,26 +263,3 @@ def _joined(samples: dict[str, list[Tensor]]) -> list[Tensor]:
 
 def _all(_: int, values: Tensor) -> Tensor:
     return values
-
-
-def _corner(tensor: Tensor) -> list[int]:
-    """The shape of the part of a parameter that a trial takes."""
-    return [min(n, _WIDEST if dim < 2 else _WIDEST_LATER) for dim, n in enumerate(tensor.shape)]
-
-
-def _other_state(twin: Optimizer, held: list[Tensor]) -> list[str] | None:
-    """See `_Outcome.other_state`."""
-    entries = split(twin, {id(tensor): str(n) for n, tensor in enumerate(held)}).entries
-
-    def others(tensor: Tensor, value: Any) -> Iterator[Any]:
-        for item in value.values() if isinstance(value, dict) else [value]:
-            if not (isinstance(item, Tensor) and item.shape == tensor.shape):
-                yield item
-
-    found = [
-        [item for entry in entries.get(str(n), []) for item in others(tensor, entry.value)]
-        for n, tensor in enumerate(held)
-    ]
-    if any(tensor.numel() > 1 for tensor in tensors_in(found)):
-        return None
-    return [repr(map_tensors(Tensor.tolist, items)) for items in found]
