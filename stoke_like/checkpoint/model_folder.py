@@ -1,12 +1,11 @@
 """`save_pretrained`: the masters, streamed into a folder that transformers or PEFT reads."""
 
 import contextlib
-import errno
 import json
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from stoke_like.errors import CheckpointError, StokeWarning
 from stoke_like.model.state_keys import StateKeys
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.parameters import ParameterTable
+from stoke_like.pretrained.files import is_full_disk
 from stoke_like.pretrained.layout import Layout
 from stoke_like.pretrained.pending import Pending, Recipe, recipe_of
 from stoke_like.runtime.heap import Trimmer
@@ -88,14 +88,14 @@ class ModelFolder:
         """Returns the trained parameters that are in no file."""
         layout.check(folder)
         files = layout.weights(self._state(own), dtype)
+        recipes = [recipe_of(t) for tensors in files.values() for t in tensors.values()]
+        saved = {self._names.get(s) for recipe in recipes if recipe for s in recipe.sources()}
         with _staged(folder, list(files)) as stage:
-            layout.write_configs(stage, dtype or self._widest_type())
+            layout.write_configs(stage, dtype or self._widest_type(saved))
             if tokenizer is not None:
                 tokenizer.save_pretrained(stage)
             for name, tensors in files.items():
                 self._write_weights(stage / name, tensors)
-        recipes = [recipe_of(t) for tensors in files.values() for t in tensors.values()]
-        saved = {self._names.get(s) for recipe in recipes if recipe for s in recipe.sources()}
         computed = any(config.is_prompt_learning for config in layout.adapters.values())
         return [e.name for e in self._table.trainable if e.name not in saved and not computed]
 
@@ -114,10 +114,11 @@ class ModelFolder:
                 state[key] = own.buffer(entry.path)
         return state
 
-    def _widest_type(self) -> torch.dtype:
-        """The type in which the model can be loaded without rounding a weight."""
-        types = {entry.shard.master.dtype for entry in self._table.values()}
-        return max((t for t in types if t.is_floating_point), key=lambda t: t.itemsize)
+    def _widest_type(self, saved: Container[str | None]) -> torch.dtype:
+        """The type in which the `saved` parameters can be loaded without rounding one."""
+        types = {entry.shard.master.dtype for name, entry in self._table.items() if name in saved}
+        inexact = (dtype for dtype in types if dtype.is_floating_point)
+        return max(inexact, key=lambda dtype: dtype.itemsize, default=torch.float32)
 
     def _whole(self, name: str, like: Tensor) -> Tensor:
         whole = torch.empty_like(like, device="cpu")
@@ -203,10 +204,10 @@ def _staged(folder: Path, weights: list[str]) -> Iterator[Path]:
             for name in (name for name in new if (name in heads) == last):
                 (stage / name).replace(folder / name)
         Folder(str(folder)).sync()
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    except Exception as error:
+        if is_full_disk(error):
             raise CheckpointError(
-                f"the disk is full ({error.strerror}). Free some space, or choose another folder."
+                "the disk is full. Free some space, or choose another folder."
             ) from error
         raise
     finally:

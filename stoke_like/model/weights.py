@@ -6,12 +6,20 @@ from collections.abc import Callable, Container, Iterable
 import torch
 from torch import Tensor, nn
 
+from stoke_like.errors import StokeError
 from stoke_like.model.meta import MetaValues
 from stoke_like.model.state_keys import is_flat
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.regions import Span
 from stoke_like.pretrained.loading import is_pretrained
-from stoke_like.pretrained.pending import elements_of, fill, is_pending, recipe_of, value_of
+from stoke_like.pretrained.pending import (
+    elements_of,
+    fill,
+    is_blank,
+    is_pending,
+    recipe_of,
+    value_of,
+)
 from stoke_like.runtime.heap import Trimmer
 
 
@@ -42,7 +50,10 @@ class InitialWeights:
             seed = communicator.broadcast(int(torch.randint(2**62, (), device="cpu")))
             self._meta = MetaValues(module, seed)
         #: The parameters that all ranks are going to read from the same files, and need not send.
-        self._read_by_all = self._same_sources() if is_pretrained(module) else set()
+        self._read_by_all: set[str] = set()
+        if is_pretrained(module):
+            self._refuse_blanks()
+            self._read_by_all = self._same_sources()
         self._trimmer, self._last_size = Trimmer(), 0
         self._place_buffers()
 
@@ -102,6 +113,16 @@ class InitialWeights:
         # A weight that is fused from several was whole for a moment.
         self._trimmer.freed(value.nbytes)
         return value
+
+    def _refuse_blanks(self) -> None:
+        """Only rank 0's values count. A buffer may be NaN on purpose, so those are left alone."""
+        blank = [name for name, p in self._module.named_parameters() if is_blank(p)]
+        if blank := self._communicator.broadcast(blank):
+            raise StokeError(
+                f"Parameter {blank[0]!r} is all NaN. A weight from from_pretrained that nothing "
+                f"has read yet gives that to torch.tensor(weight), to torch.as_tensor(weight, "
+                f"dtype) and to `other.data = weight`. Pass weight.data there, which reads it."
+            )
 
     def _same_sources(self) -> set[str]:
         """One rank may have edited a weight, or may see other files under the same path."""

@@ -32,6 +32,23 @@ def has_adapters(module: nn.Module) -> bool:
     return is_peft_model(module) or (internals.is_model(module) and hasattr(module, "peft_config"))
 
 
+def is_unloaded(module: Any) -> bool:
+    """Whether `module` is a `PeftModel` of which `merge_and_unload()` has left only the base."""
+    if not is_peft_model(module):
+        return False
+    from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+
+    has_layers = any(isinstance(layer, BaseTunerLayer) for layer in module.modules())
+    # A prompt encoder has no such layers either, but nor has it a tuner.
+    is_tuned = isinstance(module.base_model, BaseTuner)
+    return is_tuned and not has_layers and not has_adapters(module.get_base_model())
+
+
+def key_without_peft_model(key: str) -> str:
+    """A key of an unloaded `PeftModel`, as its base has it."""
+    return key.removeprefix(_PREFIX)
+
+
 def base_of(module: Any) -> Any:
     """The model inside a `PeftModel`, and any other module itself."""
     return module.get_base_model() if is_peft_model(module) else module

@@ -1,5 +1,6 @@
 """A model's files of weights, as pending tensors."""
 
+import errno
 import json
 import mmap
 import os
@@ -35,6 +36,17 @@ def pending_tensors(path: str, *, weights_only: bool) -> dict[str, Tensor]:
         key: Pending.of(Recipe(origin + key, partial(file.read, key, t) if file else t.clone), t)
         for key, t in tensors.items()
     }
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """Whether `error` says that there is no room for a file.
+
+    The Hub's Xet client and the tokenizers are written in Rust, and give the number only as text.
+    """
+    return any(
+        getattr(error, "errno", None) == number or f"(os error {number})" in str(error)
+        for number in (errno.ENOSPC, errno.EDQUOT)
+    )
 
 
 def _identity(path: str) -> str:

@@ -21,13 +21,18 @@ class Layout:
     def __init__(self, module: nn.Module, *, sharded: bool) -> None:
         self._model: Any = getattr(module, "_orig_mod", module)
         self._base = adapters.base_of(self._model)
+        self._is_unloaded = adapters.is_unloaded(self._model)
+        if self._is_unloaded:
+            self._model = self._base
         #: The adapters' configs by name. A model that has any is saved without its base.
         self.adapters = self._model.peft_config if adapters.has_adapters(self._model) else {}
         if not self.adapters and not internals.is_model(self._model):
             raise StokeError(
                 f"save_pretrained writes models of transformers and PEFT, and "
                 f"{internals.plain_class(self._model).__name__} is neither. Use "
-                f"s.full_state_dict(), or s.save() and then `stoke-like checkpoint export`."
+                f"s.full_state_dict(), or s.save() and then `stoke-like checkpoint export`. For "
+                f"such a model inside it, call that one's own save_pretrained on rank 0, inside "
+                f"`with s.unsharded() as module:`."
             )
         computed = any(config.is_prompt_learning for config in self.adapters.values())
         if (computed and sharded) or (getattr(module, "hf_quantizer", None) and not self.adapters):
@@ -53,6 +58,8 @@ class Layout:
     ) -> dict[str, dict[str, Tensor]]:
         """The tensors of each file, by its path in the folder, from a pending state dict."""
         state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+        if self._is_unloaded:
+            state = {adapters.key_without_peft_model(key): value for key, value in state.items()}
         if dtype is not None:
             state = self._cast(state, dtype)
         if not self.adapters:

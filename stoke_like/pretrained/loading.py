@@ -1,6 +1,5 @@
 """`from_pretrained`: a pretrained model whose weights are still on the disk."""
 
-import errno
 import os
 import threading
 from typing import Any
@@ -10,7 +9,7 @@ from torch import nn
 
 from stoke_like.errors import CheckpointError, StokeError
 from stoke_like.pretrained import internals
-from stoke_like.pretrained.files import pending_tensors
+from stoke_like.pretrained.files import is_full_disk, pending_tensors
 from stoke_like.pretrained.pending import fill, is_pending
 from stoke_like.pretrained.progress import progress_class
 
@@ -102,7 +101,7 @@ def explained(error: Exception, name: str) -> StokeError:
         return any(isinstance(cause, kinds) for cause in causes)
 
     text = str(error)
-    if any(getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT) for cause in causes):
+    if is_full := any(map(is_full_disk, causes)):
         text = "the disk is full. Free some space, or set HF_HOME to a folder on a larger disk."
     elif caused_by(errors.GatedRepoError):
         text = (
@@ -118,7 +117,8 @@ def explained(error: Exception, name: str) -> StokeError:
         text = f"its download failed. {text.strip()} Files that have arrived whole are kept."
     elif not isinstance(error, (OSError, StokeError)):
         text = f"{type(error).__name__}: {text}"
-    return (CheckpointError if caused_by(OSError) else StokeError)(f"Cannot load {name}: {text}")
+    kind = CheckpointError if is_full or caused_by(OSError) else StokeError
+    return kind(f"Cannot load {name}: {text}")
 
 
 def _refuse_quantized(config: Any) -> None:

@@ -2,7 +2,8 @@
 
 A meta tensor would not do for a pretrained weight. What is computed from one is lost, and PEFT
 moves its adapters to the base weight's device, which erases their initial values. A `Pending` is a
-CPU tensor in every respect, so any code that runs before `Stoke(...)` gets plain torch's result.
+CPU tensor, so code that runs before `Stoke(...)` gets plain torch's result. The exceptions are the
+few calls that bypass `__torch_function__`, such as `torch.tensor(weight)`: see `is_blank`.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ _WITHOUT_VALUES = frozenset(
     | {f"new_{kind}" for kind in ("empty", "zeros", "ones", "full")}
 )
 _PROPERTIES_WITH_VALUES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
-_CASTS = frozenset({"to", "cpu", "contiguous", "clone", "float", "double", "half", "bfloat16"})
+_CASTS = frozenset({"to", "cpu", "contiguous", "float", "double", "half", "bfloat16"})
 _IN_PLACE = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
 _CELL = "_stoke_like_cell"
 
@@ -98,7 +99,7 @@ class _Cell:
 class Pending(Tensor):
     """A CPU tensor that takes no memory until it is used, and then becomes an ordinary one.
 
-    Until then it is one NaN, expanded to its shape. Casts and copies of it are pending too.
+    Until then it is one NaN, expanded to its shape. Its casts and deep copies are pending too.
     """
 
     @staticmethod
@@ -163,6 +164,17 @@ def fill(tensor: Tensor) -> Tensor:
 def is_pending(tensor: Tensor) -> bool:
     """Whether `tensor` is still without its values."""
     return _cell_of(tensor) is not None
+
+
+def is_blank(tensor: Tensor) -> bool:
+    """Whether `tensor` is all NaN, as a copy is that has bypassed the reading of a pending one."""
+    is_plain = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
+    if not is_plain or tensor.is_nested or tensor.is_meta or is_pending(tensor):
+        return False
+    if not tensor.is_floating_point() or not tensor.numel():
+        return False
+    # The first element spares almost every tensor the look at all of them.
+    return bool(tensor.detach()[(0,) * tensor.ndim].isnan() and tensor.isnan().all())
 
 
 def _cell_of(tensor: Tensor) -> _Cell | None:

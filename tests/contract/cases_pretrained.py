@@ -121,6 +121,25 @@ def a_pretrained_model_with_lora(job):
     assert_close(dict(job.weights(fresh)), dict(job.weights(s)), atol=0, rtol=0)
 
 
+@case(applies=lambda backend: backend.name in ("single", "ddp") or backend.stage == 3)
+def a_pretrained_model_is_written_with_its_adapter_merged(job):
+    import peft
+
+    def adapt(model):
+        config = peft.LoraConfig(r=2, target_modules=["v_proj"], modules_to_save=["lm_head"])
+        return peft.get_peft_model(model, config)
+
+    base, out = written(job, LLAMA)
+    model, plain = both(LLAMA, base, adapt)
+    s = job.stoke(model, sgd)
+    train_both(job, LLAMA, s, plain)
+    with s.unsharded(write=True) as module:
+        module.merge_and_unload()
+    s.save_pretrained(out)
+    assert not (out / "adapter_config.json").exists()
+    same_logits(LLAMA, LLAMA.cls.from_pretrained(out), plain)
+
+
 @case(applies=WHOLE_AND_SHARDED)
 def a_pretrained_folder_is_loaded_into_a_meta_model_with_lora(job):
     import peft

@@ -95,6 +95,23 @@ def test_a_merged_adapter_gives_a_whole_model(tmp_path):
     assert_close(Auto.from_pretrained(tmp_path / "merged")(IDS).logits, expected)
 
 
+def test_a_model_that_is_unloaded_after_wrapping_is_written_in_its_own_type(tmp_path):
+    s = stoke(model := lora(LLAMA.build().bfloat16()))
+    with s.unsharded(write=True):
+        merged = model.merge_and_unload()
+    s.save_pretrained(tmp_path)
+    assert_close(Auto.from_pretrained(tmp_path).state_dict(), merged.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_tokenizer_that_finds_the_disk_full(tmp_path):
+    inner = tokenizer(["a"]).backend_tokenizer
+    full = types.SimpleNamespace(save_pretrained=lambda folder: inner.save("/dev/full"))
+    with pytest.raises(CheckpointError, match="the disk is full. Free"):
+        stoke(LLAMA.build()).save_pretrained(tmp_path / "out", full)
+    assert not (tmp_path / "out").exists()
+
+
 def test_an_adapter_with_new_tokens_brings_their_embeddings(tmp_path):
     model = from_pretrained(Auto, base := LLAMA.write(tmp_path / "base"))
     model.resize_token_embeddings(40)

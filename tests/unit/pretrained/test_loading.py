@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM as Auto
 
 from stoke_like import CheckpointError, Stoke, StokeError, from_pretrained
+from stoke_like.pretrained.loading import explained
 from stoke_like.pretrained.pending import Recipe, is_pending
 
 
@@ -75,6 +76,12 @@ def share_data(model):
     model.lm_head.weight.data = model.model.embed_tokens.weight.detach()
 
 
+def a_new_head_from_a_clone(model):
+    model.lm_head = torch.nn.Linear(16, 32, bias=False)
+    model.lm_head.weight.data = model.model.embed_tokens.weight.detach().clone()
+    model.bfloat16()
+
+
 def new_parameter(model):
     model.lm_head.weight = torch.nn.Parameter(model.model.embed_tokens.weight)
 
@@ -87,6 +94,7 @@ def new_parameter(model):
         (after(lambda model: torch.optim.Adagrad(model.parameters())), 1),
         (after(share_data), 1),
         (after(new_parameter), 1),
+        (after(a_new_head_from_a_clone), 0.9),
         (after(edit_a_copy_and_an_alias), 0.9),
         (after(lambda model: model.resize_token_embeddings(40)), 0.9),
         (after(lambda model: torch.nn.init.normal_(model.lm_head.weight)), 0.9),
@@ -111,6 +119,27 @@ def test_any_use_before_wrapping_is_right_and_reads_only_what_it_needs(base, cha
 )
 def test_adapters_get_their_librarys_values(base, config, unread):
     assert compare(base, lambda model: peft.get_peft_model(model, copy.deepcopy(config))) >= unread
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("make", [torch.tensor, lambda w: torch.as_tensor(w, dtype=torch.float64)])
+def test_a_copy_that_has_bypassed_the_read_is_refused_and_the_way_out_works(base, make):
+    def with_head(source):
+        def change(model):
+            values = make(source(model.model.embed_tokens.weight))
+            model.lm_head.weight = torch.nn.Parameter(values.float())
+
+        return after(change)
+
+    model = with_head(lambda weight: weight)(from_pretrained(Auto, base))
+    with pytest.raises(StokeError, match=r"'lm_head.weight' is all NaN.*weight\.data"):
+        stoke(model)
+    compare(base, with_head(lambda weight: weight.data))
+
+
+def test_a_full_disk_is_known_by_the_words_of_a_library_in_rust():
+    error = explained(RuntimeError("I/O error: No space left on device (os error 28)"), "a/b")
+    assert isinstance(error, CheckpointError) and "the disk is full" in str(error)
 
 
 def test_its_own_save_pretrained(base, tmp_path):
