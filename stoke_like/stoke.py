@@ -206,7 +206,8 @@ class Stoke(Stoke02Aliases):
             raise StokeError(
                 "This Stoke has optimizer=None, so it only evaluates. Give it one to train."
             )
-        run.swap.refuse("backward()")
+        if run.swap.set_aside:
+            run.swap.refuse("backward()")
         losses = checked_losses(loss)
         if run.loaders.unchecked:
             run.loaders.check_seeds(run.mesh.data)

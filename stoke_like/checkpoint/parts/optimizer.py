@@ -228,9 +228,9 @@ class SavedOptimizer(Saved):
     def finish(self, loading: Loading) -> None:
         state, self._state, optimizer = self._state, None, self._optimizer
         runs_own_code = state is not None or has_own_checkpoint_code(optimizer)
+        if not (loading.optimizer_fits and runs_own_code):
+            return
         with self._using_copies():
-            if not (loading.optimizer_fits and runs_own_code):
-                return
             try:
                 state_dict = (
                     optimizer.state_dict()
