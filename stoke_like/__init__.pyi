@@ -33,6 +33,7 @@ from .configs import HorovodOps as HorovodOps
 from .configs import OffloadDevice as OffloadDevice
 from .configs import ParamNormalize as ParamNormalize
 from .configs import StokeOptimizer as StokeOptimizer
+from .configs import TensorParallelConfig as TensorParallelConfig
 from .data import BucketedDistributedSampler as BucketedDistributedSampler
 from .errors import CheckpointError as CheckpointError
 from .errors import StokeError as StokeError

@@ -40,6 +40,11 @@ class BackendInfo:
     #: Its class, as "module:Class" within `stoke_like.backends`.
     implementation: str = attrs.field(default="", kw_only=True)
 
+    @property
+    def cuts_tensors(self) -> bool:
+        """Whether `tensor_parallel` works with it, for which it must run on a group of ranks."""
+        return self.library in (None, "deepspeed")
+
 
 @attrs.frozen
 class PrecisionInfo:

@@ -101,6 +101,9 @@ class Stoke(Stoke02Aliases):
             not keep their activations, or the classes of the blocks, or their names.
         chunked_loss: Whether a language model that is called with `labels` computes its loss a few
             tokens at a time, without ever holding all logits. Its `.logits` is then None.
+        tensor_parallel: How many ranks share each block's matrices, and so get the same batch. The
+            plan is that of a `TensorParallelConfig` in `configs`, or else the model's own.
+        context_parallel: How many ranks share each sequence, and so get the same batch.
         compile: True, or keywords for `torch.compile`, to compile the forward.
         skip_nonfinite: Whether all ranks skip an update whose gradient is not finite. This is
             always on in fp16.
@@ -139,6 +142,8 @@ class Stoke(Stoke02Aliases):
         global_batch_size: int | None = None,
         activation_checkpointing: bool | type[nn.Module] | Sequence[type[nn.Module] | str] = False,
         chunked_loss: bool = False,
+        tensor_parallel: int = 1,
+        context_parallel: int = 1,
         compile: bool | Mapping[str, Any] = False,
         skip_nonfinite: bool = False,
         timeout: float = 600,
@@ -429,7 +434,7 @@ class Stoke(Stoke02Aliases):
             run.edits.settle_together()
             run.edits.compare()
             return full_state_dict(
-                run.table, run.state_keys, trainable_only=trainable_only, is_main=self.is_main
+                run.uncut, run.state_keys, trainable_only=trainable_only, is_main=self.is_main
             )
 
     def save(
@@ -485,7 +490,7 @@ class Stoke(Stoke02Aliases):
         run = self._run.require_open()
         with run.mesh.world.call("save_pretrained()"):
             run.edits.settle_together()
-            model = ModelFolder(run.module, run.table, run.state_keys, run.mesh.world)
+            model = ModelFolder(run.module, run.uncut, run.state_keys, run.mesh.world)
             model.save(folder, tokenizer, dtype, sharded=run.status.shards_parameters)
             run.edits.compare()
         self._announce(f"Saved {folder}")
@@ -637,6 +642,8 @@ class Stoke(Stoke02Aliases):
     rank: int = read_only("mesh.world.rank", "This process's number in the job, from 0.")
     local_rank: int = read_only("status.ranks.local_rank", "This process's number on its host.")
     world_size: int = read_only("mesh.world.size", "The number of processes in the job.")
+    data_rank: int = read_only("mesh.data.rank", "The number of this rank's share of the samples.")
+    data_world_size: int = read_only("mesh.data.size", "How many ranks see different samples.")
     device: torch.device = read_only("mesh.device", "The device that this rank computes on.")
 
     @property

@@ -33,6 +33,7 @@ from stoke_like.configs.fairscale import (
     FairscaleSDDPConfig,
 )
 from stoke_like.configs.horovod import HorovodConfig
+from stoke_like.configs.tensor_parallel import TensorParallelConfig
 from stoke_like.configs.torch_native import (
     AMPConfig,
     ClipGradConfig,
@@ -72,6 +73,7 @@ __all__ = [
     "OffloadDevice",
     "ParamNormalize",
     "StokeOptimizer",
+    "TensorParallelConfig",
 ]
 
 # `stoke_like.configs.files` is reached without an import of its own.

@@ -21,6 +21,8 @@ from stoke_like.checkpoint.parts.model import SavedModel
 from stoke_like.checkpoint.parts.optimizer import SavedOptimizer
 from stoke_like.checkpoint.parts.schedule import SavedSchedule
 from stoke_like.checkpoint.parts.window import SavedWindow
+from stoke_like.cutting.context.cut import ContextCut
+from stoke_like.cutting.tensor.cut import TensorCut
 from stoke_like.data.registry import LoaderRegistry
 from stoke_like.errors import StokeError
 from stoke_like.facade import ownership
@@ -40,6 +42,7 @@ from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.destroyed_groups import drop_destroyed_groups
 from stoke_like.parallel.mesh import Mesh, MeshShape
 from stoke_like.parallel.parameters import ParameterTable
+from stoke_like.parallel.regions import Piece
 from stoke_like.parallel.session import Session, pick_device
 from stoke_like.parallel.timeouts import timeout_on_every_group
 from stoke_like.runtime.randomness import rank_seed
@@ -92,8 +95,9 @@ class Assembly:
                 self._seed()
                 self._choose_types()
                 self._describe_model()
-                self._prepare_weights()
                 self._remember_plain_model()
+                self._cut_model()
+                self._prepare_weights()
                 self._synchronize_batch_norm()
                 self._chunk_losses()
                 self._prepare_layers()
@@ -162,8 +166,10 @@ class Assembly:
         check_own_gpu(world, run.status)
 
     def _build_mesh(self, world: Communicator) -> None:
-        shard = self._backend_class.shard_size(self._run.status, world.size)
-        self._run.mesh = Mesh(world, MeshShape(world.size, shard=shard))
+        status = self._run.status
+        tensor, context = status.tensor_parallel, status.context_parallel
+        shard = self._backend_class.shard_size(status, world.size // tensor)
+        self._run.mesh = Mesh(world, MeshShape(world.size, shard, context, tensor))
         self._run.undo.callback(self._run.mesh.close)
 
     def _seed(self) -> None:
@@ -187,6 +193,16 @@ class Assembly:
         run.table = ParameterTable(run.module, run.mesh.world)
         run.state_keys = StateKeys(run.module)
 
+    def _cut_model(self) -> None:
+        run = self._run
+        self._pieces: dict[str, Piece] = {}
+        if run.mesh.tensor.size > 1:
+            run.cuts.append(cut := TensorCut(run.module, run.status, run.mesh, run.undo))
+            run.table.cut(cut.pieces, run.mesh.tensor.rank)
+            self._pieces = cut.pieces
+        if run.mesh.context.size > 1:
+            run.cuts.append(ContextCut(run.module, run.status, run.mesh, run.undo))
+
     def _prepare_weights(self) -> None:
         run = self._run
         self._weights = InitialWeights(
@@ -194,6 +210,7 @@ class Assembly:
             run.mesh.world,
             widen=self._widening.chosen,
             contiguous=not self._backend_class.keeps_strides,
+            pieces=self._pieces,
         )
 
     def _remember_plain_model(self) -> None:
@@ -241,13 +258,14 @@ class Assembly:
             undo=run.undo,
         )
         run.backend = self._backend_class(setup)
+        run.uncut = run.table.uncut()
         keep_weights_in_place(run.module, run.table, run.undo)
         if run.status.shards_parameters:
             ownership.mark_sharded(self._layers)
 
     def _bind_optimizer(self) -> None:
         run = self._run
-        held = self._owners.assign(run.table, run.mesh.shard)
+        held = self._owners.assign(run.uncut, run.mesh.model)
         is_divided = self._backend_class.optimizer_sharding is not OptimizerSharding.NONE
         run.bound = bind(run.user_optimizer, held, is_divided=is_divided)
 
@@ -316,15 +334,15 @@ class Assembly:
     def _enable_checkpoints(self) -> None:
         run = self._run
         parts = [
-            SavedAverages(run.averages, run.swap, run.table),
-            SavedModel(run.table, run.state_keys, run.backend),
-            SavedOptimizer(run.bound, run.mesh.shard, self._owners.using_copies, run.backend),
+            SavedAverages(run.averages, run.swap, run.uncut),
+            SavedModel(run.uncut, run.state_keys, run.backend),
+            SavedOptimizer(run.bound, run.mesh.model, self._owners.using_copies, run.backend),
             SavedSchedule(run.bound.optimizer, run.updater.scheduler, run.window),
-            SavedWindow(run.window, run.scaling, run.table),
+            SavedWindow(run.window, run.scaling, run.uncut),
             SavedLoaders(run.loaders),
             SavedRankState(run.mesh, run.losses),
         ]
-        run.checkpoints = Checkpoints(parts, run.status, run.mesh, run.table, run.state_keys)
+        run.checkpoints = Checkpoints(parts, run.status, run.mesh, run.uncut, run.state_keys)
         run.hooks.append(run.checkpoints)
         run.undo.callback(run.checkpoints.wait)
 

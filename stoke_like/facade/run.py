@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from stoke_like.backends.base import Backend
 from stoke_like.checkpoint.manager import Checkpoints
+from stoke_like.cutting.base import Cut
 from stoke_like.data.batch_tracker import BatchTracker
 from stoke_like.data.registry import LoaderRegistry
 from stoke_like.errors import StokeError
@@ -39,10 +40,13 @@ class Run:
     user_optimizer: Optimizer
     mesh: Mesh
     loaders: LoaderRegistry
+    #: As the backend sees the model: under tensor parallelism, with this rank's pieces.
     table: ParameterTable
     state_keys: StateKeys
     precision: Precision
     backend: Backend
+    #: The same masters, with the uncut model's shapes. Without a cut it is `table` itself.
+    uncut: ParameterTable
     bound: BoundOptimizer
     edits: WeightEdits
     swap: WeightSwap
@@ -61,6 +65,7 @@ class Run:
         self.losses = LossTracker(status.ema_weight, loss.width)
         self.batches = BatchTracker()
         self.edit_guard = GradientEditGuard()
+        self.cuts: list[Cut] = []
         self.hooks: list[UpdateHook] = []
         #: Reverses every change to the user's objects and to the process, latest first.
         self.undo = ExitStack()

@@ -1,7 +1,7 @@
 """Giving every rank rank 0's initial weights, on its own device."""
 
 import zlib
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from stoke_like.errors import StokeError
 from stoke_like.model.meta import MetaValues
 from stoke_like.model.state_keys import is_flat
 from stoke_like.parallel.communicator import Communicator
-from stoke_like.parallel.regions import Span
+from stoke_like.parallel.regions import Piece, Span
 from stoke_like.pretrained.loading import is_pretrained
 from stoke_like.pretrained.pending import (
     elements_of,
@@ -39,7 +39,9 @@ class InitialWeights:
         *,
         widen: Container[int],
         contiguous: bool,
+        pieces: Mapping[str, Piece] | None = None,
     ) -> None:
+        self._pieces = pieces or {}
         self._contiguous = contiguous
         self._module = module
         self._communicator = communicator
@@ -66,14 +68,16 @@ class InitialWeights:
         `share` says which elements of a parameter those are. The others may then be left unset.
         """
         self._trimmer.freed(self._last_size)
-        given, self._last_size = [], 0
+        given, cut, self._last_size = [], [], 0
         for parameter in parameters:
             name = self._waiting.pop(id(parameter), None)
             if name is None:
                 continue
+            if name in self._pieces:
+                cut.append((parameter, self._pieces[name]))
             if not is_pending(parameter):
                 value = parameter.data
-            elif share and name in self._read_by_all:
+            elif share and name in self._read_by_all and name not in self._pieces:
                 value = self._read_share(parameter, share(parameter))
             else:
                 value = value_of(parameter)
@@ -93,6 +97,8 @@ class InitialWeights:
                 if name not in self._read_by_all:
                     given.append(parameter)
         self._communicator.copy_from_main(given)
+        for parameter, piece in cut:
+            parameter.data = piece.read(parameter.data)
 
     def place_all(self) -> None:
         """Place all parameters that are left."""

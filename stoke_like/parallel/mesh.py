@@ -57,6 +57,8 @@ class MeshShape:
             "gradient": Axis(others, self.tensor),
             "context": Axis(self.context, self.tensor),
             "data": Axis(others // self.context, self.tensor * self.context),
+            "batch": Axis(self.tensor * self.context, 1),
+            "model": Axis(self.tensor * self.shard, 1),
             "shard": Axis(self.shard, self.tensor),
             "replicate": Axis(others // self.shard, self.tensor * self.shard),
         }[name]
@@ -77,7 +79,7 @@ class Mesh:
         self.data = self._communicator("data")
         #: Ranks whose gradients the backend averages.
         self.gradient = self._communicator("gradient")
-        #: Ranks whose shards together make one copy. A gradient's norm is summed over them.
+        #: Ranks whose shards together make one copy of what the backend sees.
         self.shard = self._communicator("shard")
         #: Ranks that hold the same shard.
         self.replicate = self._communicator("replicate")
@@ -85,6 +87,10 @@ class Mesh:
         self.context = self._communicator("context")
         #: Ranks that share each matrix of a layer.
         self.tensor = self._communicator("tensor")
+        #: Ranks that get the same batch: `tensor` and `context` together.
+        self.batch = self._communicator("batch")
+        #: Ranks whose masters together make the uncut model: `tensor` and `shard` together.
+        self.model = self._communicator("model")
 
     def device_mesh(self) -> DeviceMesh:
         """The `gradient` ranks as torch's mesh. Its last dimension is `shard`."""
@@ -123,7 +129,8 @@ class Mesh:
         axis = self.shape.axis(name)
         if axis.size == self.world.size:
             return self.world
-        if axis.size == 1:
+        # A library takes no group to mean all ranks, so the backend's axis always has one.
+        if axis.size == 1 and name != "gradient":
             return Communicator.alone(self.device)
         if axis not in self._made:
             group = self._new_group(name)

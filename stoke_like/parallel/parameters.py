@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from stoke_like.parallel.communicator import Communicator
-from stoke_like.parallel.regions import Region
+from stoke_like.parallel.regions import Piece, Region
 from stoke_like.parallel.shards import Shard
 
 #: The regions of one parameter that are held anywhere, each with the ranks that hold it.
@@ -24,7 +24,7 @@ class ParameterEntry:
     """One parameter: what it was in the user's model, and what the backend has made of it."""
 
     name: str
-    #: Of the whole parameter.
+    #: Of the whole parameter, or of this rank's `piece` if there is one.
     shape: torch.Size
     #: Whether it required a gradient when the model was wrapped.
     trainable: bool
@@ -38,6 +38,10 @@ class ParameterEntry:
     overwritten_from_master: bool = False
     #: Whether the backend holds views of the parameter's memory, which must then stay in place.
     aliased_by_backend: bool = False
+    #: Under tensor parallelism, what this rank has of a cut parameter. The backend sees only that.
+    piece: Piece | None = None
+    #: Whether it is uncut and an earlier tensor rank has it too, so that a sum must leave it out.
+    is_repeat: bool = False
 
 
 class ParameterTable(Mapping[str, ParameterEntry]):
@@ -72,10 +76,30 @@ class ParameterTable(Mapping[str, ParameterEntry]):
         table.trainable = [table[entry.name] for entry in self.trainable]
         return table
 
+    def cut(self, pieces: Mapping[str, Piece], tensor_rank: int) -> None:
+        """Make these entries stand for this rank's pieces, before a backend fills the table in."""
+        for name, entry in self.items():
+            entry.piece = pieces.get(name)
+            entry.is_repeat = entry.piece is None and tensor_rank > 0
+            if entry.piece is not None:
+                entry.shape = entry.piece.own_shape
+                entry.shard = Shard(entry.parameter, Region(0, entry.shape.numel()))
+
+    def uncut(self) -> "ParameterTable":
+        """The same masters, with the shapes and regions of the model before it was cut."""
+        if not any(entry.piece for entry in self.values()):
+            return self
+        table = self.copy()
+        for entry in table.values():
+            if (piece := entry.piece) is not None:
+                entry.shape, entry.piece = torch.Size(piece.shape), None
+                entry.shard = Shard(entry.shard.master, entry.shard.region.within(piece))
+        return table
+
     def ranks_by_region(self, entries: Sequence[ParameterEntry]) -> list[RanksByRegion]:
         """Who holds what of each entry. All ranks call it together."""
         found: list[RanksByRegion] = [{} for _ in entries]
-        own = [entry.shard.region for entry in entries]
+        own = [Region(0, 0) if entry.is_repeat else entry.shard.region for entry in entries]
         for rank, regions in enumerate(self._world.gather_objects(own)):
             for holders, region in zip(found, regions, strict=True):
                 if region.size:
@@ -99,7 +123,8 @@ class ParameterTable(Mapping[str, ParameterEntry]):
     def gather_everywhere(self, entry: ParameterEntry, ranks: Communicator) -> Tensor:
         """A whole copy of one parameter's master weights, on the device of each of `ranks`.
 
-        Those are the mesh's `shard` axis, and they call it together, within a `call`.
+        Those are the mesh's `shard` axis, or for an uncut table its `model` axis. They call it
+        together, within a `call`.
         """
         master = entry.shard.master.detach()
         whole = torch.zeros(entry.shape, dtype=master.dtype, device=ranks.device)

@@ -33,6 +33,12 @@ class Piece:
     dim: int
     kept: tuple[Span, ...]
 
+    @property
+    def own_shape(self) -> torch.Size:
+        """The shape of the piece."""
+        length = sum(span.size for span in self.kept)
+        return torch.Size((*self.shape[: self.dim], length, *self.shape[self.dim + 1 :]))
+
     def read(self, whole: Tensor) -> Tensor:
         """The piece of `whole`."""
         return torch.cat([whole.narrow(self.dim, *span) for span in self.kept], self.dim)
@@ -51,6 +57,10 @@ class Region:
     _start: int
     size: int
     _piece: Piece | None = None
+
+    def within(self, piece: Piece) -> "Region":
+        """This region of a piece, as one of the parameter that the piece was cut from."""
+        return Region(self._start, self.size, piece)
 
     def spans(self) -> Iterator[Span]:
         """Where these elements lie in the flattened parameter, in the region's own order."""

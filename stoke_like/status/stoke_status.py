@@ -25,6 +25,7 @@ from stoke_like.configs import (
     FP16Options,
     FSDP2Config,
     HorovodConfig,
+    TensorParallelConfig,
 )
 from stoke_like.configs.fairscale import ResolvedFairscaleFSDPConfig
 from stoke_like.configs.fields import Config, checked_copy
@@ -121,6 +122,8 @@ class StokeStatus:
         global_batch_size: int | None = None,
         activation_checkpointing: bool | _Block | Sequence[_Block] = False,
         chunked_loss: bool = False,
+        tensor_parallel: int = 1,
+        context_parallel: int = 1,
         compile: bool | Mapping[str, Any] | None = False,
         skip_nonfinite: bool = False,
         seed: int | None = None,
@@ -201,6 +204,8 @@ class StokeStatus:
         lambda r: r.request.chunked_loss,
         "Whether a language model computes its loss without holding all logits.",
     )
+    tensor_parallel = _view(lambda r: r.tensor_parallel, "The ranks that share a block's matrices.")
+    context_parallel = _view(lambda r: r.context_parallel, "The ranks that share each sequence.")
     compile = _view(lambda r: r.request.compile, "Keywords for `torch.compile`; None is off.")
     seed = _view(lambda r: r.request.seed, "The seed that each rank's random stream derives from.")
     ema_weight = _view(lambda r: r.request.ema_weight, "The newest loss's weight in `ema_loss`.")
@@ -211,7 +216,8 @@ class StokeStatus:
     def effective_batch_size(self) -> int:
         """Samples per update. Until `world_size` is set, the launcher's count stands in."""
         world_size = self._world_size if self._world_size > 0 else self.ranks.world_size
-        return self.batch_size * self.grad_accum * world_size
+        data_ranks = world_size // (self.tensor_parallel * self.context_parallel)
+        return self.batch_size * self.grad_accum * data_ranks
 
     # The processes.
 
@@ -320,6 +326,7 @@ class StokeStatus:
     oss_config = _config_view(FairscaleOSSConfig)
     sddp_config = _config_view(FairscaleSDDPConfig)
     fsdp2_config = _config_view(FSDP2Config)
+    tensor_parallel_config = _config_view(TensorParallelConfig)
 
     @property
     def ddp_config(self) -> DDPConfig:

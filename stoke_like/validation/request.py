@@ -33,6 +33,7 @@ CONFIG_CLASSES: tuple[type[Config], ...] = (
     configs.FairscaleSDDPConfig,
     configs.FSDP2Config,
     configs.HorovodConfig,
+    configs.TensorParallelConfig,
 )
 #: The arguments of `Stoke` that are the script's own objects, and so no part of a request.
 OBJECT_ARGUMENTS = ("model", "optimizer", "loss", "scheduler")
@@ -126,6 +127,8 @@ class Request:
     global_batch_size: int | None = _argument(optional(integer(1)), None)
     activation_checkpointing: bool | tuple[Any, ...] = _argument(_checkpointing, False)
     chunked_loss: bool = _argument(boolean, False)
+    tensor_parallel: int = _argument(integer(1), 1)
+    context_parallel: int = _argument(integer(1), 1)
     compile: dict[str, Any] | None = _argument(_compile, None)
     skip_nonfinite: bool = _argument(boolean, False)
     seed: int | None = _argument(optional(integer(0, 2**63 - 1)), None)

@@ -89,6 +89,21 @@ class Resolution:
         return self.machine.ranks.world_size
 
     @property
+    def tensor_parallel(self) -> int:
+        """The ranks that share each block's matrices."""
+        return self.request.tensor_parallel
+
+    @property
+    def context_parallel(self) -> int:
+        """The ranks that share each sequence."""
+        return self.request.context_parallel
+
+    @property
+    def data_world_size(self) -> int:
+        """The number of ranks that see different samples."""
+        return max(1, self.world_size // (self.tensor_parallel * self.context_parallel))
+
+    @property
     def fairscale_flags(self) -> list[str]:
         """The names of Stoke 0.2's Fairscale flags that were passed as true."""
         return [flag for flag in FAIRSCALE_FLAGS if getattr(self.request, flag)]
@@ -210,8 +225,8 @@ class Resolution:
 
     @property
     def global_micro_batch(self) -> int:
-        """The samples in one micro-batch of every rank."""
-        return self.request.batch_size_per_device * self.world_size
+        """The samples in one micro-batch of every data rank."""
+        return self.request.batch_size_per_device * self.data_world_size
 
     @property
     def grad_accum(self) -> int:

@@ -1,6 +1,7 @@
 """What a case works with: a Stoke on the backend under test, and plain torch beside it."""
 
 import contextlib
+import math
 import os
 import traceback
 
@@ -54,11 +55,14 @@ def public_call_in(error):
 class Job(contextlib.ExitStack):
     """One case's run on one rank. Leaving it closes the Stokes that it has made."""
 
-    def __init__(self, backend, folder):
+    def __init__(self, backend, folder, mesh=None):
         super().__init__()
+        self.mesh = mesh or {}
         self.backend, self.info, self.folder = backend, BACKENDS[backend], folder
         ranks = detect_ranks()
         self.rank, self.world = ranks.rank, ranks.world_size
+        sharing = math.prod(self.mesh.values())
+        self.data_rank, self.data_world = self.rank // sharing, self.world // sharing
         self.expects_an_error, self._stokes = False, []
         self.callback(self._stokes.clear)
         self.shards_parameters = self.info.stage == 3
@@ -75,8 +79,9 @@ class Job(contextlib.ExitStack):
 
     def stoke(self, model=None, optimizer=sgd, **options):
         options = {"batch_size_per_device": BATCH, "verbose": False, "timeout": 60} | options
+        options = {"backend": self.backend} | self.mesh | options
         model = self.model() if model is None else model
-        self._stokes.append(Stoke(model, optimizer, backend=self.backend, **options))
+        self._stokes.append(Stoke(model, optimizer, **options))
         return self.enter_context(self._stokes[-1])
 
     def start_group(self, **options):
@@ -96,11 +101,12 @@ class Job(contextlib.ExitStack):
         return x.to(self.device), torch.randn(count, OUTPUTS, generator=generator).to(self.device)
 
     def windows(self, lengths, size=lambda step, rank: BATCH):
-        """For each window, for each micro-step, each rank's (x, y)."""
+        """For each window, for each micro-step, each data rank's (x, y)."""
+        ranks = range(self.data_world)
         steps = iter(range(sum(lengths)))
         return [
             [
-                [self.samples(size(step, rank), 100 * step + rank) for rank in range(self.world)]
+                [self.samples(size(step, rank), 100 * step + rank) for rank in ranks]
                 for step in [next(steps) for _ in range(length)]
             ]
             for length in lengths
@@ -110,8 +116,8 @@ class Job(contextlib.ExitStack):
         results = []
         for window in windows:
             for batches in window:
-                x, y = batches[self.rank]
-                s.backward(loss(s.model, x, y, self.rank), weight=len(x) if weighted else None)
+                x, y = batches[s.data_rank]
+                s.backward(loss(s.model, x, y, s.data_rank), weight=len(x) if weighted else None)
                 result = s.step()
             results.append(result if len(window) == s.grad_accum else s.flush())
         return results

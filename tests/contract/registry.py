@@ -19,6 +19,17 @@ ANY_BACKEND = only("single", "ddp", "fsdp2")
 #: The options of a case that reads what the simulated device reports.
 SIMULATED = {"devices": ("simulated",), "cuda": True}
 
+#: Ways to arrange four ranks, as arguments of `Stoke`. What they leave is data parallelism.
+MESHES = {
+    "tensor2": {"tensor_parallel": 2},
+    "context2": {"context_parallel": 2},
+    "tensor2_context2": {"tensor_parallel": 2, "context_parallel": 2},
+    "tensor4": {"tensor_parallel": 4},
+    "context4": {"context_parallel": 4},
+}
+#: The three in which two kinds of parallelism meet.
+MIXED_MESHES = ("tensor2", "context2", "tensor2_context2")
+
 
 @attrs.frozen
 class Case:
@@ -37,6 +48,10 @@ class Case:
     starts_group: bool = False
     #: Where it can run. The simulated device has no sparse tensors.
     devices: tuple[str, ...] = ("cpu", "simulated", "gpu")
+    #: Names from `MESHES`. The case then runs on each of them, on four ranks, and nowhere else.
+    meshes: tuple[str, ...] = ()
+    #: Where a case with `meshes` runs in `make test`. On the other backends it is `exhaustive`.
+    quickly_on: tuple[str, ...] = ("ddp", "fsdp2")
 
 
 def case(function=None, /, **options):

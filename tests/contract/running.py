@@ -8,7 +8,7 @@ import simulated_cuda
 import torch
 
 from contract.job import Job, sgd
-from contract.registry import load_cases
+from contract.registry import MESHES, load_cases
 from stoke_like import Stoke, StokeWarning
 from stoke_like.backends import parameter_sharded  # noqa: F401 (its filters must outlast a case)
 
@@ -18,9 +18,9 @@ CASES = load_cases()
 _keepers = []
 
 
-def run_case(backend, name, folder):
+def run_case(backend, name, folder, mesh=None):
     """On simulated CUDA, returns the collectives in the order in which this rank launched them."""
-    case, job = CASES[name], Job(backend, folder)
+    case, job = CASES[name], Job(backend, folder, MESHES.get(mesh))
     if case.starts_group:
         _drop_group()
     elif job.info.distributed and not _keepers:

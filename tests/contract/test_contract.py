@@ -16,7 +16,7 @@ CPU_IMPORTS = ["transformers.models.gpt2.modeling_gpt2", "peft", "torch._inducto
 
 def sizes(device, backend, case):
     """The numbers of ranks that the case runs on."""
-    if not case.applies(backend) or device not in case.devices:
+    if case.meshes or not case.applies(backend) or device not in case.devices:
         return []
     # Horovod's compiled code cannot use the simulated device.
     if device == "simulated" and backend.name == "horovod":

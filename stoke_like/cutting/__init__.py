@@ -1,0 +1,1 @@
+"""Tensor and context parallelism: cutting a block's matrices, or its sequence, among ranks."""
