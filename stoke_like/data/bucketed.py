@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
+from stoke_like.data.same_batch import ranks_per_batch
 from stoke_like.errors import StokeError
 
 _BACKENDS = ("horovod", "ddp", "deepspeed")
@@ -144,18 +145,18 @@ def _check_arguments(
 
 
 def _look_up_ranks(backend: Enum | str) -> tuple[int, int]:
-    """Return the world size and the rank, from torch.distributed or else from Horovod.
+    """Return the number of data ranks and this one's, from torch.distributed or else Horovod.
 
     `backend` is only checked: every distributed Stoke starts torch.distributed.
     """
     if getattr(backend, "value", backend) not in _BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}.")
     if dist.is_available() and dist.is_initialized():
-        return dist.get_world_size(), dist.get_rank()
+        return dist.get_world_size() // ranks_per_batch(), dist.get_rank() // ranks_per_batch()
     horovod = sys.modules.get("horovod.torch")
     if horovod is not None and horovod.is_initialized():
         return horovod.size(), horovod.rank()
     raise StokeError(
         "The sampler cannot look up its rank, because no distributed backend has started. Make "
-        "the Stoke first, or pass num_replicas=s.world_size and rank=s.rank."
+        "the Stoke first, or pass num_replicas=s.data_world_size and rank=s.data_rank."
     )

@@ -16,6 +16,7 @@ from stoke_like.data.fillers import fillers_for_empty, gather_ints, read_first, 
 from stoke_like.data.order import Split, chunks, epoch_order
 from stoke_like.data.passes import Ordering, Pass, Position
 from stoke_like.data.placement import Placement
+from stoke_like.data.same_batch import ranks_per_batch
 from stoke_like.data.samplers import UserSampler, length_of
 from stoke_like.data.seeding import mix, seed_host
 from stoke_like.data.workers import Workers
@@ -303,6 +304,13 @@ def _check_distributed(sampler: Any, batch_size: int | None, world_size: int) ->
         raise ValueError(
             f"The bucketed sampler's batch_size is {sampler.batch_size} and the loader's is "
             f"{batch_size}, so batches would mix buckets. Give it batch_size={batch_size}."
+        )
+    sharing = ranks_per_batch()
+    if sampler is not None and sharing > 1 and sampler.num_replicas == world_size * sharing:
+        raise StokeError(
+            f"The sampler divides the data among all {sampler.num_replicas} ranks, but under "
+            f"tensor or context parallelism each {sharing} of them must get the same batch. Leave "
+            f"the sampler out, or give it num_replicas=s.data_world_size and rank=s.data_rank."
         )
     if sampler is not None and world_size > 1 and sampler.num_replicas != world_size:
         warnings.warn(

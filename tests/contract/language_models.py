@@ -1,4 +1,4 @@
-"""Tiny causal language models and their batches, for the cases of tensor and context parallelism."""
+"""Tiny causal language models and their batches, for the cases that run on a mesh."""
 
 import pytest
 import torch
