@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from stoke_like.catalog import BACKENDS, PRECISIONS, BackendInfo
+import attrs
+
+from stoke_like.catalog import BACKENDS, CUT_VARIABLES, PRECISIONS, BackendInfo
 from stoke_like.validation.cautions import CAUTIONS
-from stoke_like.validation.launcher_variables import ALONE
+from stoke_like.validation.launcher_variables import ALONE, Ranks
 from stoke_like.validation.machine import Machine
 from stoke_like.validation.request import read_request
 from stoke_like.validation.resolution import Resolution
@@ -50,6 +52,14 @@ Stoke 0.2's argument `fp16` chooses a precision too:
 
 {spellings}
 
+## Tensor and context parallelism
+
+The table says which backends accept [`tensor_parallel`](tensor-parallelism.md) and
+[`context_parallel`](context-parallelism.md). `single` takes the first only where it is the world
+size, so that there is nothing to average.
+
+{cuts}
+
 ## Refusals
 
 `StatusError.problems` lists what was refused. Each problem has the name of its `rule`, a `reason`,
@@ -64,9 +74,8 @@ sense, and `config-disagrees` for a `config=` and a `--config` that name differe
 
 ## Warnings
 
-These settings are accepted with a warning. It is given only when its backend is active, as a
-`StokeWarning` on rank 0 and in `status.warnings` on every rank. A config for an inactive backend is
-accepted and ignored.
+These settings are accepted with a warning. It is given as a `StokeWarning` on rank 0 and in
+`status.warnings` on every rank. A config for an inactive backend is accepted and ignored.
 
 {warnings}
 """
@@ -76,10 +85,10 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _verdict(**arguments: Any) -> str:
-    return (
-        "no" if find_problems(Resolution(read_request(arguments, {}).request, _MACHINE)) else "yes"
-    )
+def _verdict(ranks: int = 1, **arguments: Any) -> str:
+    machine = attrs.evolve(_MACHINE, ranks=Ranks(0, ranks, 0, ranks, "torch"))
+    request = read_request(arguments, {}).request
+    return "no" if find_problems(Resolution(request, machine)) else "yes"
 
 
 def _stoke_02_flags(backend: BackendInfo) -> str:
@@ -111,6 +120,10 @@ def render() -> str:
         )
         for backend in BACKENDS
     ]
+    cuts = [
+        (f"`{name}`", *(_verdict(2, backend=name, **{size: 2}) for size in CUT_VARIABLES))
+        for name in BACKENDS
+    ]
     spellings = [(f"`{p.name}`", f'`fp16="{p.fp16}"`') for p in PRECISIONS.values() if p.fp16]
     placeholders = {term: term.upper() for term in TERMS}
     refusals = [
@@ -120,6 +133,7 @@ def render() -> str:
     return _PAGE.format(
         backends=_table(["Backend", "Shards", "Stoke 0.2's flags", "Install"], backends),
         matrix=_table(["Backend", *(f"`{name}`" for name in [*PRECISIONS, "compile"])], matrix),
+        cuts=_table(["Backend", *(f"`{name}`" for name in CUT_VARIABLES)], cuts),
         spellings=_table(["Precision", "Stoke 0.2's flag"], spellings),
         refusals=_table(["Rule", "Reason", "Remedy"], refusals),
         warnings="\n".join(f"- {caution.message}" for caution in CAUTIONS),

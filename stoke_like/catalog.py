@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 LARGEST_ZERO_BUCKET = 25_000_000
 #: The most that a rank sends, or receives, in one collective between shards and their owners.
 OWNER_BUCKET_BYTES = 2**26
+#: The arguments that say how many ranks share one batch, each with the launcher's variable for it.
+CUT_VARIABLES = {
+    "tensor_parallel": "STOKE_TENSOR_PARALLEL",
+    "context_parallel": "STOKE_CONTEXT_PARALLEL",
+}
 
 
 @attrs.frozen

@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from stoke_like.catalog import BACKENDS, PRECISIONS
-from stoke_like.configs.checks import ConfigError, one_of
+from stoke_like.configs.checks import ConfigError, integer, one_of
 from stoke_like.errors import StokeError
 from stoke_like.launcher.environment import rank_environment
 from stoke_like.launcher.errors import Stopped
+from stoke_like.launcher.sizes import as_keyword, backend_problem, sizes_problem
 
 T = TypeVar("T")
 
@@ -27,6 +28,8 @@ def launch(
     precision: str | None = None,
     gpu: bool = False,
     config: str | os.PathLike[str] | None = None,
+    tensor_parallel: int | None = None,
+    context_parallel: int | None = None,
 ) -> list[T]:
     """Call `fn(*args, **kwargs)` in `n` processes, and return their results in rank order.
 
@@ -37,8 +40,10 @@ def launch(
     from stoke_like.launcher.call_files import without_files
     from stoke_like.launcher.calls import call_on_ranks
 
-    _check(fn, n, backend, precision, gpu)
-    environment = rank_environment(n, backend=backend, precision=precision, gpu=gpu, config=config)
+    flags: dict[str, Any] = {"backend": backend, "precision": precision}
+    flags |= {"tensor_parallel": tensor_parallel, "context_parallel": context_parallel}
+    flags = _checked(fn, n, gpu, flags, has_config=config is not None)
+    environment = rank_environment(n, gpu=gpu, config=config, **flags)
     # A notebook often reaches its modules, and perhaps this package, through sys.path alone.
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, [os.curdir, *sys.path]))
     call = partial(without_files, partial(fn, *args, **(kwargs or {})))
@@ -57,20 +62,28 @@ def launch(
     return list(results.values())
 
 
-def _check(fn: object, n: int, backend: str | None, precision: str | None, gpu: bool) -> None:
-    """Refuse a bad request before any process starts."""
+def _checked(
+    fn: object, n: int, gpu: bool, flags: dict[str, Any], *, has_config: bool
+) -> dict[str, Any]:
+    """Return the flags in their stored form, or refuse the request before any process starts."""
     if not callable(fn):
         raise TypeError(f"launch takes a function, not {type(fn).__name__}: launch(train, 2).")
     if operator.index(n) < 1:
         raise ValueError(f"n must be 1 or more, not {n}.")
     if not isinstance(gpu, bool):
         raise TypeError(f"gpu must be True or False, not {gpu!r}.")
-    choices = {"backend": (backend, [*BACKENDS]), "precision": (precision, [*PRECISIONS])}
-    for name, (value, known) in choices.items():
+    checks = {"backend": one_of(BACKENDS), "precision": one_of(PRECISIONS)}
+    flags = dict(flags)
+    for name, value in flags.items():
         try:
             if value is not None:
-                one_of(known)(value)
+                flags[name] = checks.get(name, integer(1))(value)
         except ConfigError as error:
             raise ValueError(f"{name} {error}") from None
-    if backend == "single" and n > 1:
-        raise ValueError(f'backend="single" would train {n} separate models. Pass "ddp", or n=1.')
+    tensor = flags["tensor_parallel"]
+    problem = sizes_problem(n, tensor, flags["context_parallel"], spell=as_keyword) or (
+        backend_problem(flags["backend"], n, tensor, has_config=has_config, spell=as_keyword)
+    )
+    if problem:
+        raise ValueError(problem)
+    return flags

@@ -25,6 +25,17 @@ def whole_number(low: int, high: float = math.inf) -> Callable[[str], int]:
     return parse
 
 
+def add_cut_options(parser: argparse.ArgumentParser, default: str) -> None:
+    """Declare the sizes of tensor and context parallelism. `default` is for the help."""
+    for kind, shared in [("tensor", "each block's matrices"), ("context", "each sequence")]:
+        parser.add_argument(
+            f"--{kind}-parallel",
+            type=whole_number(1),
+            metavar="N",
+            help=f"how many ranks share {shared} (default: {default})",
+        )
+
+
 def positive_number(text: str) -> float:
     """Parse a finite number above 0."""
     try:

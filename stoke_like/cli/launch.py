@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING
 import attrs
 
 from stoke_like.catalog import BACKENDS, PRECISIONS
-from stoke_like.cli._options import name_among, whole_number
+from stoke_like.cli._options import add_cut_options, name_among, whole_number
 from stoke_like.launcher.environment import find_config_file, rank_environment
 from stoke_like.launcher.errors import Stopped
 from stoke_like.launcher.script import checked_command
+from stoke_like.launcher.sizes import backend_problem, sizes_problem
 
 if TYPE_CHECKING:
     from stoke_like.launcher.topology import TopologyFlags
@@ -47,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="P",
         help=f"{', '.join(PRECISIONS)} (default: the script's choice)",
     )
+    add_cut_options(parser, "the script's choice")
     parser.add_argument("--gpu", action="store_true", help="train on CUDA, one device per process")
     parser.add_argument(
         "--config", metavar="FILE", help="a config file: our own, Accelerate's or DeepSpeed's"
@@ -90,18 +92,20 @@ def run(args: argparse.Namespace) -> int:
 
     config = find_config_file(args.config)
     count, hosts = resolve_topology(topology_flags(args), config)
-    if args.backend == "single" and count * hosts.most > 1:
-        raise argparse.ArgumentError(
-            None,
-            f"--backend single would train {count * hosts.most} separate models. "
-            "Pass -n 1, or a distributed backend such as --backend ddp.",
-        )
+    tensor, context = args.tensor_parallel, args.context_parallel
+    problem = sizes_problem(count, tensor, context, hosts=range(hosts.least, hosts.most + 1))
+    world_size = count * hosts.most
+    problem = problem or backend_problem(args.backend, world_size, tensor, has_config=bool(config))
+    if problem:
+        raise argparse.ArgumentError(None, problem)
     environment = rank_environment(
         count,
         backend=args.backend,
         precision=args.precision,
         gpu=args.gpu,
         config=config,
+        tensor_parallel=tensor,
+        context_parallel=context,
         one_host=hosts.most == 1,
     )
     arguments = ["-m" if args.module else "--", *command]

@@ -2,25 +2,26 @@
 
 from typing import Any
 
-from stoke_like.config_files import accelerate_deepspeed, accelerate_fsdp
-from stoke_like.config_files.deepspeed import DATA_PARALLEL_ONLY
+from stoke_like.config_files import accelerate_deepspeed, accelerate_fsdp, parallelism
 from stoke_like.config_files.native import COMPILE_CHECKS, read_launch
-from stoke_like.config_files.records import LaunchSettings
 from stoke_like.config_files.scalars import untyped
 from stoke_like.config_files.section import Section
-from stoke_like.configs.checks import boolean, integer, one_of
+from stoke_like.configs.checks import boolean, one_of
 
-_BACKENDS = {"NO": "single", "MULTI_CPU": "ddp", "MULTI_GPU": "ddp", "FSDP": "fsdp2"}
+_BACKENDS = {"NO": "single", "MULTI_CPU": "ddp", "MULTI_GPU": "ddp", "FSDP": "fsdp2", "TP": "ddp"}
 _OTHER_HARDWARE = "only CUDA and the CPU are supported. Use MULTI_GPU or MULTI_CPU"
-_SPLITS_LAYERS = "only data parallelism is supported. Shard a large model with FSDP or DEEPSPEED"
+_NO_MEGATRON = (
+    f"Megatron-LM brings its own models, and {parallelism.NO_PIPELINE}. Use FSDP or DEEPSPEED, "
+    "with the sizes in parallelism_config"
+)
+_NO_FP8 = "is not supported, since its results depend on how a batch is split"
 _REFUSED = {
     **dict.fromkeys(["TPU", "XLA"], f"it is for TPUs, and {_OTHER_HARDWARE}"),
     **{
         f"MULTI_{d}": _OTHER_HARDWARE
         for d in ("HPU", "MLU", "MUSA", "NEURON", "NPU", "SDAA", "XPU")
     },
-    "MEGATRON_LM": f"Megatron-LM splits layers between ranks, and {_SPLITS_LAYERS}",
-    "TP": f"it is tensor parallelism, and {_SPLITS_LAYERS}",
+    "MEGATRON_LM": _NO_MEGATRON,
 }
 _LAUNCH = {
     "processes": "num_processes",
@@ -32,11 +33,10 @@ _ON_EACH_HOST = "run `stoke-like launch` on each host"
 #: Keys that are left out, with a warning -> why, and the way out.
 _IGNORED = {
     "downcast_bf16": 'it is for TPUs. Set mixed_precision: "bf16"',
-    "fp8_config": "fp8 is not supported. Remove the section",
+    "fp8_config": f"fp8 {_NO_FP8}. Remove the section",
     "ipex_config": "Intel's extension is not applied. Remove the section",
-    "megatron_lm_config": f"{_SPLITS_LAYERS}, and remove the section",
+    "megatron_lm_config": f"{_NO_MEGATRON}, and remove the section",
     "mpirun_config": f"start the script with mpirun yourself, or {_ON_EACH_HOST}",
-    "tp_config": f"{_SPLITS_LAYERS}, and remove the section",
 }
 _SKIPPED = (
     *("command_file", "commands", "debug", "enable_cpu_affinity", "main_training_function"),
@@ -48,18 +48,12 @@ _DYNAMO = {
     "dynamo_use_fullgraph": "fullgraph",
     "dynamo_use_dynamic": "dynamic",
 }
-_PARALLEL = "parallelism_config_"
-_PARALLEL_SIZES = ("tp_size", "cp_size", "sp_size")
-_PARALLEL_OTHERS = (
-    *("dp_replicate_size", "dp_shard_size", "cp_backend", "cp_comm_strategy", "sp_backend"),
-    *("sp_attn_implementation", "sp_seq_length", "sp_seq_length_is_variable"),
-)
 
 KEYS = frozenset(
     [
         *(*_LAUNCH.values(), *_IGNORED, *_SKIPPED, "compute_environment", "deepspeed_config"),
         *("distributed_type", "dynamo_backend", "dynamo_config", "fp16", "fsdp_config", "gpu_ids"),
-        *("machine_rank", "mixed_precision", "parallelism_config", "use_cpu"),
+        *("machine_rank", "mixed_precision", "parallelism_config", "tp_config", "use_cpu"),
     ]
 )
 
@@ -93,14 +87,15 @@ def read(top: Section) -> None:
     file.settings["gpu"] = False if on_cpu else "auto"
     file.expects_gpu = kind == "MULTI_GPU" and not on_cpu
 
-    shard_size = _shard_size(top, file.launch)
+    shard_size = parallelism.read_accelerate(top, kind)
     fsdp = top.child("fsdp_config", accelerate_fsdp.KEYS)
     deepspeed = top.child("deepspeed_config", accelerate_deepspeed.KEYS)
     if kind == "FSDP":
         accelerate_fsdp.read(fsdp, shard_size)
     elif kind == "DEEPSPEED":
         accelerate_deepspeed.read(top, deepspeed, precision)
-    for key, needed in (("fsdp_config", "FSDP"), ("deepspeed_config", "DEEPSPEED")):
+    for needed in ("FSDP", "DEEPSPEED", "TP"):
+        key = f"{needed.lower()}_config"
         if kind != needed and top.is_on(key):
             top.warn(key, f"is ignored. To use it, set distributed_type: {needed}")
     _read_dynamo(top)
@@ -133,7 +128,7 @@ def _distributed_type(top: Section) -> str | None:
 def _precision(top: Section) -> str | None:
     name: str | None = top.get("mixed_precision", _word(["no", "fp16", "bf16", "fp8"]))
     if name == "fp8":
-        raise top.error("mixed_precision", "cannot be fp8, which is not supported. Use bf16")
+        raise top.error("mixed_precision", f"cannot be fp8, which {_NO_FP8}. Use bf16")
     if top.has("fp16"):
         top.deprecate("fp16", '"mixed_precision"')
         old = "fp16" if top.get("fp16", boolean) else None
@@ -146,19 +141,6 @@ def _precision(top: Section) -> str | None:
 def _gpu_ids(value: Any) -> str:
     ids = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return ids.strip("[] ").lower()
-
-
-def _shard_size(top: Section, launch: LaunchSettings) -> int | None:
-    """The ranks in a shard group, where `parallelism_config` asks for replicas of them."""
-    known = [_PARALLEL + key for key in (*_PARALLEL_SIZES, *_PARALLEL_OTHERS)]
-    section = top.child("parallelism_config", known)
-    for key in _PARALLEL_SIZES:
-        if section.get(_PARALLEL + key, integer(), 1) > 1:
-            raise section.error(_PARALLEL + key, DATA_PARALLEL_ONLY)
-    replicas: int = section.get(f"{_PARALLEL}dp_replicate_size", integer(1), 1)
-    default = (launch.processes or 0) // replicas or None
-    size: int | None = section.get(f"{_PARALLEL}dp_shard_size", integer(1), default)
-    return size if replicas > 1 else None
 
 
 def _read_dynamo(top: Section) -> None:

@@ -46,7 +46,8 @@ def read(section: Section, shard_size: int | None) -> None:
         shard_size = 1
     elif strategy.startswith("HYBRID") and not shard_size:
         if launch.processes:
-            shard_size = max(1, launch.processes // (launch.machines or 1))
+            on_a_host = launch.processes // (launch.machines or 1)
+            shard_size = max(1, on_a_host // settings.get("tensor_parallel", 1))
         else:
             section.warn(key, "shards over all ranks. To shard by host, set num_processes")
     reshard = strategy not in ("SHARD_GRAD_OP", "HYBRID_SHARD_ZERO2")

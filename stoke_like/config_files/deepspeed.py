@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from stoke_like.config_files import deepspeed_precision, deepspeed_zero
+from stoke_like.config_files import deepspeed_precision, deepspeed_zero, parallelism
 from stoke_like.config_files.deepspeed_precision import data_type
 from stoke_like.config_files.scalars import is_auto, untyped
 from stoke_like.config_files.section import Section
@@ -83,7 +83,7 @@ _IGNORED = {
     "hybrid_engine": "generate inside `with stoke.unsharded()`",
     "monitor_config": "DeepSpeed does not read it either. Move its sections to the top level",
     "nebula": _OWN_CHECKPOINTS,
-    "pipeline": "there is no pipeline parallelism. Shard a large model with ZeRO stage 3",
+    "pipeline": f"{parallelism.NO_PIPELINE}. Use ZeRO stage 3 or tensor_parallel",
     "quantize_training": _NO_COMPRESSION,
     "sparse_attention": "DeepSpeed has removed it. Build the attention into the model",
     "weight_quantization": _NO_COMPRESSION,
@@ -93,19 +93,11 @@ _SKIPPED = (
     *("use_data_before_expert_parallelism", "zero_allow_untested_optimizer"),
     "zero_force_ds_cpu_optimizer",
 )
-_PARALLEL_SIZES = {
-    "tensor_parallel": ("autotp_size", "tp_size"),
-    "expert_parallel": ("autoep_size", "ep_size"),
-}
-DATA_PARALLEL_ONLY = (
-    "splits the model's computation between ranks, and only data parallelism is supported. "
-    "Remove it, and shard a large model with FSDP or ZeRO stage 3"
-)
 
 KEYS = frozenset(
     [
         *(*_BATCH, *_FIELDS, *_SWITCHED, *_PASSED_ON, *_SECTIONS_PASSED_ON, *_IGNORED, *_SKIPPED),
-        *(*_PARALLEL_SIZES, *deepspeed_precision.KEYS, "sequence_parallel_size"),
+        *(*parallelism.DEEPSPEED_KEYS, *deepspeed_precision.KEYS, "expert_parallel"),
         *("activation_checkpointing", "aio", "allgather_size", "gradient_allreduce_op"),
         *("gradient_clipping", "optimizer", "scheduler", "zero_optimization"),
     ]
@@ -144,20 +136,20 @@ def read(top: Section) -> None:
         settings["grad_accum_steps"] = 1  # As DeepSpeed does, which settles the micro-batch.
     if max_norm := top.get("gradient_clipping", non_negative):
         settings["grad_clip"] = ClipGradNormConfig(max_norm)
+    parallelism.read_deepspeed(top)
     settings["configs"] = [config]
 
 
 def _refuse_unsupported(top: Section) -> None:
-    if top.get("sequence_parallel_size", integer(), 1) > 1:
-        raise top.error("sequence_parallel_size", DATA_PARALLEL_ONLY)
-    for key, sizes in _PARALLEL_SIZES.items():
-        section = top.child(key)
-        if any(
-            s.get(size, integer(), 1) > 1 for s in (section, section.child("tp")) for size in sizes
-        ):
-            raise top.error(key, DATA_PARALLEL_ONLY)
-        if top.is_on(key):
-            top.warn(key, "is ignored: only data parallelism is supported. Remove the section")
+    experts = top.child("expert_parallel")
+    if any(experts.get(size, integer(), 1) > 1 for size in ("autoep_size", "ep_size")):
+        raise top.error(
+            "expert_parallel",
+            "gives each rank its own experts, which is not supported. Remove it, and shard the "
+            "experts with ZeRO stage 3",
+        )
+    if top.is_on("expert_parallel"):
+        top.warn("expert_parallel", "is ignored: it is not supported. Remove the section")
     if top.get("gradient_allreduce_op", one_of(["mean", "sum"])) == "sum":
         raise top.error(
             "gradient_allreduce_op",

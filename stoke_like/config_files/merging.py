@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from stoke_like.catalog import CUT_VARIABLES
 from stoke_like.config_files.records import ConfigFile
 from stoke_like.configs import AMPConfig, DeepspeedConfig
 from stoke_like.configs.fields import Config, is_default
@@ -61,8 +62,9 @@ def merged(given: Resolution, file: ConfigFile, *, has_batch_size: bool) -> Reso
     _override_backend(settings, given)
     if given.precision_choices:
         settings.pop("precision", None)
-    if given.request.launcher_gpu is not None:
-        settings.pop("gpu", None)
+    for name in ("gpu", *CUT_VARIABLES):
+        if getattr(given.request, f"launcher_{name}") is not None:
+            settings.pop(name, None)
     _override_batch_sizes(settings, given, has_batch_size)
     _drop_unsupported(settings, _laid_over(given, settings), file)
     _carry_loss_scale(settings, _laid_over(given, settings), file)
@@ -121,7 +123,8 @@ def _override_batch_sizes(
     if has_batch_size:
         settings.pop("batch_size_per_device", None)
     elif "batch_size_per_device" not in settings and total and steps:
-        settings["batch_size_per_device"] = max(1, total // (steps * given.world_size))
+        ranks = _laid_over(given, settings).data_world_size
+        settings["batch_size_per_device"] = max(1, total // (steps * ranks))
 
     if (request.grad_accum or 1) > 1:
         settings.pop("global_batch_size", None)
@@ -132,10 +135,12 @@ def _override_batch_sizes(
 def _drop_unsupported(settings: dict[str, Any], resolution: Resolution, file: ConfigFile) -> None:
     """Replace, with a warning, what the file sets and an overriding backend or precision lacks."""
     names = {"backend": resolution.backend.name, "precision": resolution.precision.name}
-    if all(file.settings.get(key, name) == name for key, name in names.items()):
-        return
-    for problem in find_problems(resolution):
-        if problem.rule in _OVERRIDABLE_RULES:
+    is_overridden = any(file.settings.get(key, name) != name for key, name in names.items())
+    rules = [*_OVERRIDABLE_RULES] if is_overridden else []
+    if "compile" in resolution.request.from_file:
+        rules.append("compile-with-context-parallel")  # `compile=False` overrides no file.
+    for problem in find_problems(resolution) if rules else ():
+        if problem.rule in rules:
             problem.apply(settings, {})
             changes = ", ".join(f"{key}={value!r}" for key, value in problem.changes.items())
             _warn(file, f"{problem.reason} In place of the file's setting, {changes} is used.")
@@ -168,7 +173,8 @@ def _laid_over(given: Resolution, settings: Mapping[str, Any]) -> Resolution:
     configs = {**lower.given_configs}
     for kind, config in request.given_configs.items():
         configs[kind] = _filled(config, configs.get(kind))
-    return Resolution(attrs.evolve(request, **values, given_configs=configs), given.machine)
+    request = attrs.evolve(request, **values, given_configs=configs, from_file=frozenset(values))
+    return Resolution(request, given.machine)
 
 
 def _is_unchosen(request: Request, field: Any) -> bool:
@@ -188,6 +194,6 @@ def _filled(config: Config, lower: Config | None) -> Config:
             setattr(result, name, below)
         elif isinstance(value, Config):
             setattr(result, name, _filled(value, below))
-        elif isinstance(value, dict):
+        elif isinstance(value, dict) and name != "plan":  # Two halves of plans make no plan.
             setattr(result, name, below | value)
     return result

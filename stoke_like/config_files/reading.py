@@ -40,7 +40,8 @@ def _format_of(values: dict[str, Any]) -> str:
     """The format that knows most of the keys, so that a misspelt one gets the right advice."""
     keys = [key[:80] for key in list(values)[:_KEYS_COMPARED]]
     # We have arguments of these names too, but only DeepSpeed has such sections.
-    sections = {k for k in ("fp16", "activation_checkpointing") if isinstance(values.get(k), dict)}
+    shared = ("fp16", "activation_checkpointing", "tensor_parallel")
+    sections = {key for key in shared if isinstance(values.get(key), dict)}
     for key in ("optimizer", "scheduler"):
         if isinstance(values.get(key), dict) and values[key].keys() & {"type", "params"}:
             sections.add(key)

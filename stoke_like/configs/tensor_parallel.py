@@ -1,5 +1,7 @@
 """The config of tensor parallelism."""
 
+# ruff: noqa: RUF009 (`setting` returns an attrs field, not a shared default)
+
 from collections.abc import Mapping
 from typing import Any
 

@@ -16,6 +16,8 @@ def rank_environment(
     precision: str | None = None,
     gpu: bool = False,
     config: str | os.PathLike[str] | None = None,
+    tensor_parallel: int | None = None,
+    context_parallel: int | None = None,
     one_host: bool = True,
 ) -> dict[str, str]:
     """Return the variables for `count` ranks on this host.
@@ -25,11 +27,12 @@ def rank_environment(
     """
     path = None if config is None else _absolute(config)
     flags = {"BACKEND": backend, "PRECISION": precision, "GPU": gpu and "1", "CONFIG": path}
+    sizes = {"TENSOR_PARALLEL": tensor_parallel, "CONTEXT_PARALLEL": context_parallel}
     defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // count))}
     if one_host:
         # Gloo otherwise listens on whichever address the host's name resolves to.
         defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
-    return {f"STOKE_{name}": str(value) for name, value in flags.items() if value} | {
+    return {f"STOKE_{name}": str(value) for name, value in (flags | sizes).items() if value} | {
         name: value for name, value in defaults.items() if name not in os.environ
     }
 

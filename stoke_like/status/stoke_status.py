@@ -215,9 +215,12 @@ class StokeStatus:
     @property
     def effective_batch_size(self) -> int:
         """Samples per update. Until `world_size` is set, the launcher's count stands in."""
+        return self.batch_size * self.grad_accum * self._data_ranks
+
+    @property
+    def _data_ranks(self) -> int:
         world_size = self._world_size if self._world_size > 0 else self.ranks.world_size
-        data_ranks = world_size // (self.tensor_parallel * self.context_parallel)
-        return self.batch_size * self.grad_accum * data_ranks
+        return world_size // (self.tensor_parallel * self.context_parallel)
 
     # The processes.
 
@@ -377,6 +380,11 @@ class StokeStatus:
             lines["APEX IMPLEMENTATION"] = self.apex_implementation
         if self.chunked_loss:
             lines["CHUNKED LOSS"] = True
+        if (self.tensor_parallel, self.context_parallel) != (1, 1):
+            lines["MESH"] = (
+                f"data {self._data_ranks} x context {self.context_parallel} "
+                f"x tensor {self.tensor_parallel}"
+            )
         return "\n".join(["STOKE STATE:", *(f"    {k}: {v}" for k, v in lines.items())])
 
 

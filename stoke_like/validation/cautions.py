@@ -5,7 +5,13 @@ from collections.abc import Callable
 
 import attrs
 
-from stoke_like.configs import DDPConfig, DeepspeedConfig, FairscaleFSDPConfig, FairscaleSDDPConfig
+from stoke_like.configs import (
+    DDPConfig,
+    DeepspeedConfig,
+    FairscaleFSDPConfig,
+    FairscaleSDDPConfig,
+    TensorParallelConfig,
+)
 from stoke_like.configs.deepspeed_keys import REMOVED
 from stoke_like.configs.fields import Config, is_default
 from stoke_like.validation.resolution import Resolution
@@ -92,6 +98,11 @@ CAUTIONS: tuple[Caution, ...] = (
         lambda r: r.backend.name == "horovod" and r.gpu and not r.machine.horovod_has_nccl(),
         "This Horovod was built without NCCL, so every gradient passes through host memory. Run "
         "`stoke-like install-horovod --force` on this machine.",
+    ),
+    Caution(
+        lambda r: TensorParallelConfig in r.request.given_configs and r.tensor_parallel == 1,
+        "TensorParallelConfig has no effect, so nothing is cut: pass tensor_parallel=N, or launch "
+        "with --tensor-parallel N.",
     ),
 )
 

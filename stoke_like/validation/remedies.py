@@ -111,11 +111,40 @@ def _round_global_batch(resolution: Resolution) -> Advice:
 
 
 def _divide_world(resolution: Resolution) -> Advice:
-    wanted = min(resolution.config(FSDP2Config).shard_size or 1, resolution.world_size)
-    size = next(
-        n for n in range(wanted, resolution.world_size + 1) if resolution.world_size % n == 0
-    )
+    ranks = resolution.gradient_world_size
+    wanted = min(resolution.config(FSDP2Config).shard_size or 1, ranks)
+    size = next(n for n in range(wanted, ranks + 1) if ranks % n == 0)
     return f"Pass FSDP2Config(shard_size={size}).", {"FSDP2Config.shard_size": size}
+
+
+def _fit_sizes(resolution: Resolution) -> Advice:
+    """Leave the sizes of tensor and context parallelism that this job can run."""
+    steps, changes = resolution.tensor.changed_to(resolution.tensor_parallel)
+    more_steps, more_changes = resolution.context.changed_to(resolution.context_parallel)
+    text = " and ".join(steps + more_steps)
+    return f"{text[:1].upper()}{text[1:]}.", changes | more_changes
+
+
+def _or_fit_sizes(summary: str, word: Callable[[Resolution], str]) -> Remedy:
+    """A remedy that offers smaller sizes after another way out, which keeps those asked for."""
+
+    def advise(resolution: Resolution) -> Advice:
+        other, changes = _fit_sizes(resolution)
+        return f"{word(resolution)} Or {other[0].lower()}{other[1:]}", changes
+
+    return Remedy(summary, advise)
+
+
+def _drop_group_keys(resolution: Resolution) -> Advice:
+    keys = resolution.keys_for_deepspeeds_groups
+    extra = {key: value for key, value in resolution.zero.extra.items() if key not in keys}
+    text = f"Remove {' and '.join(keys)} from the ZeRO section's extra."
+    return text, {"DeepspeedConfig.zero_optimization.extra": extra}
+
+
+def _drop_fullgraph(resolution: Resolution) -> Advice:
+    keywords = (resolution.request.compile or {}) | {"fullgraph": False}
+    return f"Pass compile={keywords}.", {"compile": keywords}
 
 
 def _even_bucket(resolution: Resolution) -> Advice:
@@ -152,9 +181,25 @@ FEWER_RANKS = _or_use_cpu(
 )
 REBUILD_HOROVOD = _or_use_cpu("Run `stoke-like install-horovod --force` on this machine.")
 DROP_OWN_OPTIMIZER_KEYS = Remedy("Remove these keys from `extra`.", _drop_own_optimizer_keys)
+DROP_GROUP_KEYS = Remedy("Remove these keys from `extra`.", _drop_group_keys)
+DROP_FULLGRAPH = Remedy("Leave `fullgraph` off.", _drop_fullgraph)
 SET_LOCAL_RANK = Remedy("Set `LOCAL_RANK`, or use a launcher.", _set_local_rank)
 USE_GLOO = Remedy('Ask for "gloo" in the active config.', _use_gloo)
 DISCOVER_MPI = Remedy("Set `auto_mpi_discovery=True` in the active config.", _discover_mpi)
 ROUND_GLOBAL_BATCH = Remedy("Pass the nearest multiple.", _round_global_batch)
-DIVIDE_WORLD = Remedy("Pass a divisor of the world size.", _divide_world)
+DIVIDE_WORLD = Remedy("Pass a divisor of that number.", _divide_world)
+CHOOSE_SIZES = Remedy("Drop the argument.", _fit_sizes)
+FILL_MESH = _or_fit_sizes(
+    "Start a multiple of their product, or ask for sizes that divide the world size.",
+    lambda r: f"Start a multiple of {r.tensor.asked * r.context.asked} processes.",
+)
+FILL_HOSTS = _or_fit_sizes(
+    "Start a multiple of it on each host, numbered host by host, or ask for a smaller size.",
+    lambda r: (
+        f"Start a multiple of {r.tensor.asked} processes on each host, numbered host by host. "
+        "A context group may span hosts."
+    ),
+)
+_CUTTING = 'Use "ddp", "fsdp2" or a DeepSpeed backend.'
+CUT_ELSEWHERE = _or_fit_sizes(f"{_CUTTING} Or leave `tensor_parallel` at 1.", lambda r: _CUTTING)
 EVEN_BUCKET = Remedy("Add 1.", _even_bucket)

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from stoke_like import configs
-from stoke_like.catalog import BACKENDS, PRECISIONS
+from stoke_like.catalog import BACKENDS, CUT_VARIABLES, PRECISIONS
 from stoke_like.configs import checks
 from stoke_like.configs.checks import (
     Check,
@@ -60,6 +60,12 @@ def _gpu_variable(value: str) -> bool | str:
     words: dict[str, bool | str] = {"auto": "auto"}
     words |= dict.fromkeys(["1", "true", "yes"], True) | dict.fromkeys(["0", "false", "no"], False)
     return words[one_of(words)(value.lower())]
+
+
+def _size_variable(value: str) -> int:
+    if not value.strip().isdecimal() or int(value) < 1:
+        raise ConfigError(f"must be a whole number of at least 1, not {value!r}")
+    return int(value)
 
 
 def _checkpointing(value: Any) -> Any:
@@ -140,9 +146,17 @@ class Request:
     launcher_backend: str | None = _argument(one_of(BACKENDS), None, variable="STOKE_BACKEND")
     launcher_precision: str | None = _argument(one_of(PRECISIONS), None, variable="STOKE_PRECISION")
     launcher_gpu: bool | str | None = _argument(_gpu_variable, None, variable="STOKE_GPU")
+    launcher_tensor_parallel: int | None = _argument(
+        _size_variable, None, variable=CUT_VARIABLES["tensor_parallel"]
+    )
+    launcher_context_parallel: int | None = _argument(
+        _size_variable, None, variable=CUT_VARIABLES["context_parallel"]
+    )
 
     #: Copies of the configs that were passed, by the class that each counts as.
     given_configs: Mapping[type[Config], Config] = attrs.field(factory=dict)
+    #: The fields whose values come from a config file.
+    from_file: frozenset[str] = frozenset()
 
 
 @attrs.frozen

@@ -5,6 +5,7 @@ contradictory request has a resolution too. It is then the best guess at what wa
 remedy steers towards that same guess, so that remedies never undo one another.
 """
 
+import math
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,7 @@ from stoke_like.catalog import (
 )
 from stoke_like.configs import DDPConfig, DeepspeedConfig, DeepspeedZeROConfig
 from stoke_like.configs.fields import Config
+from stoke_like.validation.cut_sizes import CutSize, largest_divisor
 from stoke_like.validation.machine import Machine
 from stoke_like.validation.request import Request
 
@@ -84,24 +86,53 @@ class Resolution:
         return keys
 
     @property
+    def keys_for_deepspeeds_groups(self) -> list[str]:
+        """The keys in the ZeRO section's `extra` for which DeepSpeed groups the ranks by itself."""
+        off = {"zero_hpz_partition_size": 1, "mics_shard_size": 0, "zero_quantized_gradients": 0}
+        values = self.zero.extra
+        return [k for k, v in off.items() if isinstance(values.get(k), int) and values[k] > v]
+
+    @property
     def world_size(self) -> int:
         """The number of processes that were started."""
         return self.machine.ranks.world_size
 
+    @cached_property
+    def tensor(self) -> CutSize:
+        """What was said about `tensor_parallel`."""
+        return CutSize.of(self.request, "tensor_parallel")
+
+    @cached_property
+    def context(self) -> CutSize:
+        """What was said about `context_parallel`."""
+        return CutSize.of(self.request, "context_parallel")
+
+    @property
+    def host_divisor(self) -> int:
+        """The largest group of neighbouring ranks that never reaches beyond this host."""
+        ranks = self.machine.ranks
+        return math.gcd(ranks.world_size, ranks.local_world_size, ranks.rank - ranks.local_rank)
+
     @property
     def tensor_parallel(self) -> int:
-        """The ranks that share each block's matrices."""
-        return self.request.tensor_parallel
+        """The ranks that share each block's matrices: as asked, or else the most that can."""
+        can_cut = self.backend.cuts_tensors and self.machine.ranks.launcher != "horovod"
+        return largest_divisor(self.host_divisor, self.tensor.asked) if can_cut else 1
+
+    @property
+    def gradient_world_size(self) -> int:
+        """The number of ranks whose gradients the backend averages."""
+        return self.world_size // self.tensor_parallel
 
     @property
     def context_parallel(self) -> int:
-        """The ranks that share each sequence."""
-        return self.request.context_parallel
+        """The ranks that share each sequence: as asked, or else the most that can."""
+        return largest_divisor(self.gradient_world_size, self.context.asked)
 
     @property
     def data_world_size(self) -> int:
         """The number of ranks that see different samples."""
-        return max(1, self.world_size // (self.tensor_parallel * self.context_parallel))
+        return self.gradient_world_size // self.context_parallel
 
     @property
     def fairscale_flags(self) -> list[str]:
@@ -169,7 +200,8 @@ class Resolution:
     @property
     def usable_backend(self) -> BackendInfo:
         """The backend for remedies to suggest: the one meant, if this launcher can run it."""
-        if self.machine.ranks.launcher == "horovod" or self.backend.distributed is None:
+        lacks_averaging = self.backend.distributed is None and self.gradient_world_size > 1
+        if self.machine.ranks.launcher == "horovod" or lacks_averaging:
             return BACKENDS[self._default_backend]
         return self.backend
 
@@ -209,7 +241,7 @@ class Resolution:
         DeepSpeed and Horovod otherwise ignore that config, and take it only where the local rank
         cannot choose the GPU.
         """
-        applies = self.backend.distributed == "ddp" or self.sees_too_few_gpus
+        applies = self._takes_ddp_config or self.sees_too_few_gpus
         return self.config(DDPConfig).local_rank if applies else None
 
     @property
@@ -240,7 +272,12 @@ class Resolution:
         """The config that says how to start the process group."""
         if self.backend.distributed == "deepspeed":
             return self.config(DeepspeedConfig)
-        return self.config(DDPConfig) if self.backend.distributed == "ddp" else None
+        return self.config(DDPConfig) if self._takes_ddp_config else None
+
+    @property
+    def _takes_ddp_config(self) -> bool:
+        is_tensor_group = self.backend.distributed is None and self.tensor_parallel > 1
+        return self.backend.distributed == "ddp" or is_tensor_group
 
     @property
     def group_kind(self) -> str | None:

@@ -51,6 +51,16 @@ TERMS: dict[str, Callable[[Resolution], Any]] = {
     "other_precision_choices": lambda r: _against(r.precision_choices, r.precision.name),
     "fairscale_flags": lambda r: " with ".join(r.fairscale_flags),
     "world_size": lambda r: r.world_size,
+    "data_ranks": lambda r: r.data_world_size,
+    "gradient_ranks": lambda r: r.gradient_world_size,
+    "tensor_choice": lambda r: r.tensor.shown,
+    "context_choice": lambda r: r.context.shown,
+    "tensor_argument": lambda r: r.tensor.argument,
+    "context_argument": lambda r: r.context.argument,
+    "cut_choices": lambda r: " with ".join(s.shown for s in (r.tensor, r.context) if s.asked > 1),
+    "group_size": lambda r: r.tensor.asked * r.context.asked,
+    "rank": lambda r: r.machine.ranks.rank,
+    "local_rank": lambda r: r.machine.ranks.local_rank,
     "local_processes": lambda r: r.local_processes,
     "gpu_count": lambda r: r.machine.gpu_count,
     "device_index": lambda r: r.device_index,
@@ -59,6 +69,7 @@ TERMS: dict[str, Callable[[Resolution], Any]] = {
     "global_batch_size": lambda r: r.request.global_batch_size,
     "shard_size": lambda r: r.config(FSDP2Config).shard_size,
     "own_optimizer_keys": lambda r: " and ".join(r.keys_for_deepspeeds_optimizer),
+    "group_keys": lambda r: " and ".join(r.keys_for_deepspeeds_groups),
 }
 
 
@@ -168,6 +179,18 @@ RULES: tuple[Rule, ...] = (
         fixed("Drop gpu=True, or unset STOKE_GPU.", {"gpu": False}),
     ),
     Rule(
+        "tensor-parallel-disagrees",
+        lambda r: r.tensor.disagrees,
+        "{tensor_choice} disagrees with tensor_parallel={tensor_argument}: a run has one mesh.",
+        remedies.CHOOSE_SIZES,
+    ),
+    Rule(
+        "context-parallel-disagrees",
+        lambda r: r.context.disagrees,
+        "{context_choice} disagrees with context_parallel={context_argument}: a run has one mesh.",
+        remedies.CHOOSE_SIZES,
+    ),
+    Rule(
         "fairscale-with-deepspeed",
         lambda r: _by_flags(r) and r.request.distributed == "deepspeed",
         '{fairscale_flags} cannot be combined with distributed="deepspeed": Fairscale and '
@@ -216,6 +239,52 @@ RULES: tuple[Rule, ...] = (
         "and hooks.",
         fixed('Pass compile=False, or shard with backend="fsdp2".', {"compile": False}),
     ),
+    # Tensor and context parallelism.
+    Rule(
+        "tensor-parallel-unsupported",
+        lambda r: r.tensor.asked > 1 and not r.usable_backend.cuts_tensors,
+        "{tensor_choice} is not supported with Fairscale or Horovod, which run here on all ranks "
+        "and not on those that hold the same piece.",
+        remedies.CUT_ELSEWHERE,
+    ),
+    Rule(
+        "mesh-indivisible",
+        lambda r: r.world_size % (r.tensor.asked * r.context.asked),
+        "{cut_choices} needs groups of {group_size} ranks, but the world size is {world_size}.",
+        remedies.FILL_MESH,
+    ),
+    Rule(
+        "tensor-group-across-hosts",
+        lambda r: r.world_size % r.tensor.asked == 0 and r.host_divisor % r.tensor.asked,
+        "{tensor_choice} would put a group on several hosts, though its ranks exchange activations "
+        "in every block: rank {rank} is number {local_rank} of {local_processes} on its host.",
+        remedies.FILL_HOSTS,
+    ),
+    Rule(
+        "tensor-parallel-with-deepspeeds-groups",
+        lambda r: (
+            r.tensor_parallel > 1 and _deepspeed(r, 0, 1, 2, 3) and r.keys_for_deepspeeds_groups
+        ),
+        "{tensor_choice} cannot be combined with {group_keys}, for which DeepSpeed shards among "
+        "neighbouring ranks. Those hold different pieces here.",
+        remedies.DROP_GROUP_KEYS,
+    ),
+    Rule(
+        "fullgraph-with-tensor-parallel",
+        lambda r: (
+            r.tensor_parallel > r.context_parallel == 1
+            and r.backend.compiles
+            and (r.request.compile or {}).get("fullgraph")
+        ),
+        "compile cannot make one full graph with {tensor_choice}: the cut blocks run outside it.",
+        remedies.DROP_FULLGRAPH,
+    ),
+    Rule(
+        "compile-with-context-parallel",
+        lambda r: r.request.compile is not None and r.backend.compiles and r.context_parallel > 1,
+        "compile is not supported with {context_choice}: blocks whose sequence is cut run eagerly.",
+        fixed("Pass compile=False, or do without context_parallel.", {"compile": False}),
+    ),
     # The machine and the launcher.
     Rule(
         "library-missing",
@@ -225,8 +294,9 @@ RULES: tuple[Rule, ...] = (
     ),
     Rule(
         "single-in-several-processes",
-        lambda r: r.backend.distributed is None and r.world_size > 1,
-        "The backend single cannot run in {world_size} processes: each would train its own model.",
+        lambda r: r.backend.distributed is None and r.gradient_world_size > 1,
+        "The backend single cannot run in {world_size} processes, unless they are one group of "
+        "tensor_parallel: they would train {gradient_ranks} separate models.",
         CHOOSE_BACKEND,
     ),
     Rule(
@@ -293,23 +363,25 @@ RULES: tuple[Rule, ...] = (
         "global-batch-disagrees",
         lambda r: _accumulation_chosen(r) and _global_batch_missed(r, r.request.grad_accum),
         "global_batch_size={global_batch_size} disagrees with grad_accum_steps={grad_accum_steps}"
-        ", at {batch_size} samples on each of {world_size} rank(s).",
+        ", at {batch_size} samples on each of {data_ranks} data rank(s).",
         fixed("Drop grad_accum_steps, which global_batch_size derives.", {"grad_accum": None}),
     ),
     Rule(
         "global-batch-indivisible",
         lambda r: _global_batch_missed(r, r.grad_accum),
         "global_batch_size={global_batch_size} is not a multiple of "
-        "batch_size_per_device={batch_size} times {world_size} rank(s).",
+        "batch_size_per_device={batch_size} times {data_ranks} data rank(s).",
         remedies.ROUND_GLOBAL_BATCH,
     ),
     # The active configs.
     Rule(
         "shard-size-indivisible",
         lambda r: (
-            r.backend.name == "fsdp2" and r.world_size % (r.config(FSDP2Config).shard_size or 1)
+            r.backend.name == "fsdp2"
+            and r.gradient_world_size % (r.config(FSDP2Config).shard_size or 1)
         ),
-        "FSDP2Config.shard_size={shard_size} does not divide the world size, {world_size}.",
+        "FSDP2Config.shard_size={shard_size} does not divide {gradient_ranks}, which is the world "
+        "size over any tensor_parallel.",
         remedies.DIVIDE_WORLD,
     ),
     Rule(

@@ -85,6 +85,7 @@ def flagged(tmp_path_factory):
     folder = tmp_path_factory.mktemp("flagged")
     unset = ["env", "-u", "OMP_NUM_THREADS", "-u", "GLOO_SOCKET_IFNAME"]
     flags = ["-n", 2, "--backend", "fsdp2", "--precision=bf16", "--gpu"]
+    flags += ["--tensor-parallel", 2, "--context-parallel=1"]
     result = run([*unset, *LAUNCH, *flags, REPORT, *AWKWARD], env={"REPORT_DIR": str(folder)})
     assert (result.stdout, result.stderr) == ("", "")
     return reports(folder)
@@ -100,6 +101,8 @@ def test_ranks_get_their_place_and_the_flags(flagged):
             "STOKE_BACKEND": "fsdp2",
             "STOKE_PRECISION": "bf16",
             "STOKE_GPU": "1",
+            "STOKE_TENSOR_PARALLEL": "2",
+            "STOKE_CONTEXT_PARALLEL": "1",
             "OMP_NUM_THREADS": str(max(1, usable_cores() // 2)),
         }
         assert {name: report["env"][name] for name in expected} == expected
@@ -323,6 +326,22 @@ def test_second_interrupt_ends_ranks_that_ignore_the_first(tmp_path):
         (["--precision", "apex_o1", REPORT], 'did you mean "apex_O1"?'),
         (["--precision", "?", REPORT], "must be one of fp32"),
         (["-n", "2", "--backend", "single", REPORT], "--backend ddp"),
+        (["-n", "4", "--backend", "single", "--tensor-parallel", "2", REPORT], "2 separate models"),
+        (["--tensor-parallel", "0", REPORT], "1 or more"),
+        (["-n", "3", "--tensor-parallel", "2", REPORT], "Pass -n 4"),
+        (["-n", "2", "--tensor-parallel", "2", "--context-parallel", "2", REPORT], "groups of 4"),
+        (["-n", "2", "--backend", "horovod", "--tensor-parallel", "2", REPORT], "not supported"),
+        (
+            [
+                "--nnodes=2",
+                "--node-rank=0",
+                "--master-addr=localhost",
+                "--tensor-parallel",
+                "2",
+                REPORT,
+            ],
+            "--tensor-parallel 2 would put a group on several hosts",
+        ),
         (["--config", "absent.yaml", REPORT], "absent.yaml"),
         (["--max-restarts", "-1", REPORT], "0 or more"),
         (["--nnodes", "3:2", REPORT], "3 or more"),

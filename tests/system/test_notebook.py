@@ -40,6 +40,8 @@ def test_a_rank_that_dies_is_named_also_off_the_main_thread():
         ({"gpu": "yes"}, TypeError, "True or False"),
         ({"backend": "FSDP"}, ValueError, 'did you mean "fsdp2"'),
         ({"backend": "single"}, ValueError, "2 separate models"),
+        ({"tensor_parallel": 0}, ValueError, "tensor_parallel must"),
+        ({"tensor_parallel": 2, "context_parallel": 2}, ValueError, "Pass n=4"),
         ({"args": [threading.Lock()]}, StokeError, "inside the function"),
     ],
 )

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from functools import partial
 
-from stoke_like.catalog import BACKENDS
+from stoke_like.catalog import BACKENDS, CUT_VARIABLES
 from stoke_like.launcher.calls import call_on_ranks
 from stoke_like.tools import display
 from stoke_like.tools.doctor.survey import Finding, Findings
@@ -38,7 +38,8 @@ def _try_on_ranks(cases: list[Case], count: int, gpu: bool) -> list[Finding]:
 
     If the ranks never meet, every case is broken.
     """
-    unset = dict.fromkeys(["STOKE_BACKEND", "STOKE_PRECISION", "STOKE_GPU", "STOKE_CONFIG"], "")
+    flags = ["STOKE_BACKEND", "STOKE_PRECISION", "STOKE_GPU", "STOKE_CONFIG"]
+    unset = dict.fromkeys([*flags, *CUT_VARIABLES.values()], "")
     # A Stoke gives up sooner than its rank is ended, so that it can say what it waited for.
     call = partial(try_cases, cases=cases, gpu=gpu, timeout=_TIMEOUT_SECONDS / 3)
     outcome = call_on_ranks(call, count, unset, timeout=_TIMEOUT_SECONDS)

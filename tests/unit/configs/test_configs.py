@@ -34,6 +34,7 @@ POSITIONAL = {
     "broadcast_buffers bucket_cap_mb find_unused_parameters gradient_as_bucket_view init_method "
     "no_sync static_graph",
     c.FSDP2Config: "wrap reshard_after_forward shard_size cpu_offload",
+    c.TensorParallelConfig: "plan",
     c.HorovodConfig: "compression convert_to_sync_batch_norm gradient_predivide_factor op "
     "use_fork_server",
     c.FairscaleOSSConfig: "broadcast_fp16 force_broadcast_object",

@@ -49,6 +49,51 @@ REFUSALS = [
     case("precision-disagrees", precision="bf16", fp16="amp"),
     case("precision-disagrees", precision="fp32", variables={"STOKE_PRECISION": "bf16"}),
     case("gpu-disagrees", gpu=True, variables={"STOKE_GPU": "0"}),
+    *(
+        case(
+            f"{kind}-parallel-disagrees",
+            variables=TORCHRUN | {f"STOKE_{kind.upper()}_PARALLEL": "1"},
+            **{f"{kind}_parallel": 2},
+        )
+        for kind in ("tensor", "context")
+    ),
+    case("tensor-parallel-unsupported", tensor_parallel=2, variables=TORCHRUN, **DDP, **OSS),
+    case("tensor-parallel-unsupported", variables=HOROVODRUN | {"STOKE_TENSOR_PARALLEL": "2"}),
+    case(
+        "tensor-parallel-with-deepspeeds-groups",
+        backend="deepspeed-zero3",
+        tensor_parallel=2,
+        configs=zero(extra={"zero_hpz_partition_size": 2, "zero_quantized_gradients": True}),
+        variables=TORCHRUN,
+    ),
+    case("compile-with-context-parallel", compile=True, context_parallel=2, variables=TORCHRUN),
+    case(
+        "fullgraph-with-tensor-parallel",
+        compile={"fullgraph": True},
+        tensor_parallel=2,
+        variables=TORCHRUN,
+    ),
+    case("mesh-indivisible", tensor_parallel=2),
+    case("mesh-indivisible", tensor_parallel=2, context_parallel=2, variables=TORCHRUN),
+    case("tensor-group-across-hosts", tensor_parallel=4, variables=TORCHRUN | {"WORLD_SIZE": "4"}),
+    # Ranks that are dealt to the hosts in turn.
+    case(
+        "tensor-group-across-hosts",
+        tensor_parallel=2,
+        variables=TORCHRUN | {"WORLD_SIZE": "4", "RANK": "1"},
+    ),
+    case("single-in-several-processes", backend="single", context_parallel=2, variables=TORCHRUN),
+    case(
+        "shard-size-indivisible",
+        backend="fsdp2",
+        tensor_parallel=2,
+        configs=[c.FSDP2Config(shard_size=4)],
+        variables=launched("torch", size=4),
+    ),
+    case("bad-value", tensor_parallel=0),
+    case("bad-value", context_parallel=True),
+    case("bad-value", variables={"STOKE_TENSOR_PARALLEL": "two"}),
+    case("bad-value", variables={"STOKE_CONTEXT_PARALLEL": "0"}),
     case("fairscale-with-deepspeed", distributed="deepspeed", **OSS),
     case("fairscale-without-ddp", **OSS),
     case("fairscale-without-ddp", distributed="horovod", **FSDP),
@@ -199,7 +244,7 @@ def assert_says_what_it_changes(problem, before):
     for key, value in problem.changes.items():
         name, words = key.rpartition(".")[2], re.findall(r"[\w-]+", problem.remedy)
         if before.get(key) != value:
-            flag = f"--{name.removeprefix('STOKE_').lower()}"
+            flag = f"--{name.removeprefix('STOKE_').lower().replace('_', '-')}"
             assert name in words or flag in words, problem
             assert not isinstance(value, str) or value in words, problem
 
@@ -264,6 +309,24 @@ def test_sweep_over_devices_clipping_and_compilation(environ):
         "grad_clip": [None, c.ClipGradConfig(1), c.ClipGradNormConfig(1)],
     }
     assert ("fairscale-fsdp", "fp16") in sweep(environ, TORCHRUN, options)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [{}, launched("torch", size=6), TORCHRUN | {"WORLD_SIZE": "8"}, HOROVODRUN],
+    ids=["alone", "six", "four hosts", "horovodrun"],
+)
+def test_sweep_over_the_mesh(environ, start):
+    options = {
+        "backend": ["single", "fsdp2", "fairscale-oss"],
+        "tensor_parallel": [1, 2, 4],
+        "context_parallel": [1, 3],
+        "STOKE_TENSOR_PARALLEL": ["", "1", "6"],
+        "STOKE_CONTEXT_PARALLEL": ["", "2"],
+        "global_batch_size": [None, 12],
+        "configs": [None, [c.FSDP2Config(shard_size=4)]],
+    }
+    assert sweep(environ, start, options)
 
 
 def test_the_message_reads_as_advice():
