@@ -127,7 +127,8 @@ class Checkpoints(UpdateHook):
         if not options.create_directory and not run_on_main(communicator, doing, root.exists):
             raise NoCheckpointError(f"{root} does not exist, and create_directory is False.")
         target = self._agreed_target(root, backward_steps, options)
-        snapshot = RankSnapshot(communicator.rank, options.trainable_only)
+        is_cut = self._status.tensor_parallel > 1
+        snapshot = RankSnapshot(communicator.rank, options.trainable_only, is_cut)
         for part in self._parts:
             part.prepare(snapshot)
 
@@ -171,6 +172,8 @@ class Checkpoints(UpdateHook):
             "precision": status.precision,
             "device": self._communicator.device.type,
             "world_size": status.world_size,
+            "tensor_parallel": status.tensor_parallel,
+            "context_parallel": status.context_parallel,
             "batch_size": status.batch_size,
             "grad_accum": status.grad_accum,
         }

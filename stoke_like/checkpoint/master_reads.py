@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.parameters import ParameterTable
+from stoke_like.parallel.regions import Span
 
 T = TypeVar("T")
 _DONE = -1
@@ -21,7 +22,7 @@ class MasterReads:
     """
 
     def __init__(self, table: ParameterTable, world: Communicator) -> None:
-        self._world = world
+        self._table, self._world = table, world
         self._entries = list(table.values())
         self._indices = {entry.name: index for index, entry in enumerate(self._entries)}
         self._holders = table.ranks_by_region(self._entries)
@@ -49,18 +50,5 @@ class MasterReads:
         return index, start, size
 
     def _exchange(self, index: int, start: int, size: int, destination: Tensor | None) -> None:
-        world, master = self._world, self._entries[index].shard.master.detach()
-        for region, (holder, *_) in self._holders[index].items():
-            offset = 0
-            for span in region.spans() if world.rank in (0, holder) else ():
-                first, last = max(start, span.start), min(start + size, span.start + span.size)
-                skip, offset = offset + first - span.start, offset + span.size
-                if first >= last:
-                    continue
-                if destination is None:
-                    world.send(master.reshape(-1)[skip : skip + last - first].cpu(), 0)
-                elif holder:
-                    world.receive(destination[first - start : last - start], holder)
-                else:
-                    own = master.reshape(-1)[skip : skip + last - first]
-                    destination[first - start : last - start] = own
+        entry, holders = self._entries[index], self._holders[index]
+        self._table.bring_to_main(entry, holders, Span(start, size), destination)

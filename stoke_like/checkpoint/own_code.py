@@ -38,7 +38,8 @@ class OwnCode:
         memories = {}
         for name, entry in self._table.items():
             self._masters[name] = Value(partial(self._gathers.whole, name), frozenset({name}))
-            real = entry.parameter.detach() if self._keys.is_whole else None
+            is_whole = self._keys.is_whole and not entry.shard.region.is_cut
+            real = entry.parameter.detach() if is_whole else None
             memories[name] = Memory(self._masters[name], name, real=real)
         return memories
 
@@ -69,6 +70,8 @@ class OwnCode:
         """The context for the module's own code."""
         shown = {name: self._deferred(name) for name in self._table}
         with contextlib.ExitStack() as stack:
+            for suspended in self._keys.cuts:
+                stack.enter_context(suspended())
             stack.enter_context(self._keys.without_added_hooks())
             for layer, names in self._keys.places.items():
                 if names:
@@ -141,7 +144,9 @@ class _Gathers:
     """
 
     def __init__(self, table: ParameterTable, keys: StateKeys) -> None:
-        self._table, self._ranks = table, keys.mesh.shard
+        self._table, self._ranks = table, keys.mesh.model
+        # All copies of the model make the same rounds, since all ranks' calls are compared.
+        self._asking = keys.mesh.world if self._ranks.size > 1 else self._ranks
         self._last: dict[str, Tensor] = {}
         self.read: set[str] = set()
 
@@ -164,7 +169,7 @@ class _Gathers:
 
     def _round(self, wish: str | None) -> bool:
         self._last = {}
-        wishes = [name for name in self._ranks.gather_objects(wish) if name is not None]
+        wishes = [name for name in self._asking.gather_objects(wish) if name is not None]
         for name in dict.fromkeys(wishes):
             with self._ranks.call(f"the gather of {name!r}"):
                 whole = self._table.gather_everywhere(self._table[name], self._ranks)

@@ -13,6 +13,9 @@ from stoke_like.checkpoint.manifest import DamagedError, Manifest, damage_named
 from stoke_like.checkpoint.storage import Folder, in_parallel
 from stoke_like.checkpoint.tensor_files import memory_of
 from stoke_like.checkpoint.values import decode, dtype_named
+from stoke_like.parallel.regions import Region, Span
+
+_STAGE_BYTES = 2**24
 
 #: A tensor's key, the first of its flattened elements that is wanted, and where they go.
 Read = tuple[str, int, Tensor]
@@ -27,6 +30,44 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def fill(self, requests: Sequence[Read]) -> None:
         """Copy the requested elements into each destination, which must be contiguous."""
+
+    def fill_regions(self, requests: Sequence[tuple[str, Region, Tensor]]) -> None:
+        """Like `fill`, for regions of the stored tensors.
+
+        A scattered region would take a read for each row. So its rows are read whole, a few
+        megabytes at a time, and its columns are picked from those.
+        """
+        self.fill(
+            [
+                (key, start, part)
+                for key, region, destination in requests
+                if not region.is_scattered
+                for start, part in region.split(destination)
+            ]
+        )
+        reads: list[Read] = []
+        picks: list[tuple[Region, Tensor]] = []
+
+        def read_and_pick() -> None:
+            self.fill(reads)
+            for (_, start, stage), (part, values) in zip(reads, picks, strict=True):
+                values.copy_(part.read(stage, start))
+            reads.clear()
+            picks.clear()
+
+        for key, region, destination in requests:
+            first, size = region.bounds() if region.is_scattered else (0, 0)
+            step = _STAGE_BYTES // destination.element_size()
+            for start in range(first, first + size, step):
+                span = Span(start, min(step, first + size - start))
+                if sum(stage.numel() for _, _, stage in reads) + span.size > step:
+                    read_and_pick()
+                place, part = region.clip(span)
+                # Zeros, because a gradient may have gaps.
+                reads.append((key, start, destination.new_zeros(span.size, device="cpu")))
+                picks.append((part, destination.view(-1)[place]))
+        if reads:
+            read_and_pick()
 
     def rank_state(self, rank: int) -> dict[str, Any] | None:
         """What that rank saved of its own, or None if the source has no such rank."""

@@ -1,6 +1,8 @@
 """What one rank contributes to a checkpoint."""
 
 import collections
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -8,11 +10,20 @@ import torch
 from torch import Tensor
 
 from stoke_like.checkpoint.values import dtype_name, encode
+from stoke_like.errors import CheckpointError
 from stoke_like.parallel.parameters import ParameterEntry, ParameterTable
 from stoke_like.parallel.regions import Region
 
+# A file on its way from an accelerator or to a URL is in memory, so it is a small part of a rank's.
+_FILES_PER_RANK = 32
+_SMALLEST_FILE, _LARGEST_FILE = 2**21, 2**27
+
 #: A stored tensor's key, the start of a span of its flattened elements, and their values.
 StoredSpan = tuple[str, int, Tensor]
+#: The spans that go into one file.
+Part = list[StoredSpan]
+#: A stored tensor's key, a region of it with a span in every row, and its values as a vector.
+Scattered = tuple[str, Region, Tensor]
 
 
 @attrs.define
@@ -24,9 +35,13 @@ class RankSnapshot:
 
     rank: int = 0
     trainable_only: bool = False
+    #: Whether any rank may have `scattered` regions.
+    is_cut: bool = False
     #: The oldest format that holds what this rank has added.
     format_version: int = 1
     spans: list[StoredSpan] = attrs.Factory(list)
+    #: What the ranks exchange before they write it, so that the index has few spans.
+    scattered: list[Scattered] = attrs.Factory(list)
     #: The type and the whole shape of each tensor that has a span here.
     tensors: dict[str, dict[str, Any]] = attrs.Factory(dict)
     optimizer_state: dict[str, Any] = attrs.Factory(dict)
@@ -64,7 +79,10 @@ class RankSnapshot:
     def add(self, key: str, shape: torch.Size, region: Region, values: Tensor) -> str:
         """Add a region of the tensor `key`, whose whole has `shape`. Returns the key."""
         self.tensors[key] = {"dtype": dtype_name(values.dtype), "shape": list(shape)}
-        self.spans += [(key, start, part) for start, part in region.split(values.detach())]
+        if region.is_scattered:
+            self.scattered.append((key, region, values.detach().reshape(-1)))
+        else:
+            self.spans += [(key, start, part) for start, part in region.split(values.detach())]
         return key
 
     def add_whole(self, key: str, tensor: Tensor) -> str:
@@ -85,3 +103,38 @@ class RankSnapshot:
             (key, start, values.to("cpu", copy=True, memory_format=torch.contiguous_format))
             for key, start, values in self.spans
         ]
+        self.scattered = [
+            (key, region, values.to("cpu", copy=True)) for key, region, values in self.scattered
+        ]
+
+
+def in_files(spans: list[StoredSpan]) -> Iterator[Part]:
+    """Deal one rank's spans out to its files, cutting those that do not fit."""
+    total = sum(span.nbytes for _, _, span in spans)
+    limit = min(max(total // _FILES_PER_RANK, _SMALLEST_FILE), _LARGEST_FILE)
+    part: Part = []
+    room = limit
+    for key, start, span in spans:
+        rest = span if span.dim() == 1 else span.reshape(-1)
+        if 0 < (size := rest.nbytes) < room:
+            part.append((key, start, rest))
+            room -= size
+            continue
+        while len(rest):
+            piece = rest[: max(1, room // rest.element_size())]
+            part.append((key, start, piece))
+            start, rest, room = start + len(piece), rest[len(piece) :], room - piece.nbytes
+            if room <= 0:
+                yield part
+                part, room = [], limit
+    if part:
+        yield part
+
+
+def check_complete(key: str, held: int, shape: Sequence[int]) -> None:
+    """Refuse a tensor with a gap, which would load as whatever was in memory.
+
+    A gradient may have gaps, since they load as zeros.
+    """
+    if held != (size := math.prod(shape)) and not key.startswith("gradient/"):
+        raise CheckpointError(f"the ranks hold {held} of the {size} elements of {key}.")

@@ -2,8 +2,8 @@
 
 import contextlib
 import datetime
+import itertools
 import json
-import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -16,19 +16,14 @@ from stoke_like.checkpoint import inventory, limits, pruning
 from stoke_like.checkpoint.collective_steps import run_everywhere, run_on_main
 from stoke_like.checkpoint.lineage import RunHistory
 from stoke_like.checkpoint.manifest import MANIFEST, Manifest, size_and_checksum
-from stoke_like.checkpoint.snapshot import RankSnapshot, StoredSpan
+from stoke_like.checkpoint.regrouping import regroup
+from stoke_like.checkpoint.snapshot import Part, RankSnapshot, check_complete, in_files
 from stoke_like.checkpoint.storage import Data, Folder, in_parallel
 from stoke_like.checkpoint.tensor_files import lay_out, memory_of
 from stoke_like.errors import CheckpointError
 from stoke_like.parallel.communicator import Communicator
 
-# A file on its way from an accelerator or to a URL is in memory, so it is a small part of a rank's.
-_FILES_PER_RANK = 32
-_SMALLEST_FILE, _LARGEST_FILE = 2**21, 2**27
 _SECONDS_TO_APPEAR = 5.0
-
-#: The spans that go into one file.
-Part = list[StoredSpan]
 
 
 @attrs.frozen
@@ -69,7 +64,7 @@ def write(communicator: Communicator, target: Target, snapshot: RankSnapshot) ->
     try:
         run_on_main(communicator, doing, lambda: _begin(target))
         results = run_everywhere(
-            communicator, doing, lambda: _write_own(communicator.rank, target, snapshot)
+            communicator, doing, lambda: _write_own(communicator, target, snapshot)
         )
         described = run_on_main(communicator, doing, lambda: _describe(target, snapshot, results))
     except CheckpointError:
@@ -101,12 +96,19 @@ def _wait_for_folder(target: Target) -> None:
         target.folder.names()
 
 
-def _write_own(rank: int, target: Target, snapshot: RankSnapshot) -> dict[str, Any]:
-    folder, prefix = target.folder, f"{target.save}.rank{rank}"
-    _wait_for_folder(target)
-    parts = {f"{prefix}.{n}.safetensors": part for n, part in enumerate(_parts(snapshot.spans))}
-    written = in_parallel(lambda n: _write_part(folder, n, parts[n]), parts, folder.transfers)
-    files = {name: checksum for name, (checksum, _) in zip(parts, written, strict=True)}
+def _write_own(ranks: Communicator, target: Target, snapshot: RankSnapshot) -> dict[str, Any]:
+    folder, prefix = target.folder, f"{target.save}.rank{ranks.rank}"
+    names = (f"{prefix}.{number}.safetensors" for number in itertools.count())
+    written = {}
+    with regroup(ranks, snapshot) as regrouped:
+        _wait_for_folder(target)
+        for part in regrouped:
+            name = next(names)
+            written[name] = _write_part(folder, name, part)
+    parts = {next(names): part for part in in_files(snapshot.spans)}
+    results = in_parallel(lambda n: _write_part(folder, n, parts[n]), parts, folder.transfers)
+    written |= zip(parts, results, strict=True)
+    files = {name: checksum for name, (checksum, _) in written.items()}
     files[f"{prefix}.json"] = _write_json(folder, f"{prefix}.json", snapshot.own, limits.RANK_BYTES)
     folder.sync()
     return {
@@ -114,7 +116,7 @@ def _write_own(rank: int, target: Target, snapshot: RankSnapshot) -> dict[str, A
         "files": files,
         "tensors": snapshot.tensors,
         "optimizer_state": snapshot.optimizer_state,
-        "runs": [span for _, spans in written for span in spans],
+        "runs": [span for _, spans in written.values() for span in spans],
     }
 
 
@@ -138,28 +140,6 @@ def _write_json(folder: Folder, name: str, value: Any, limit: int) -> list[int]:
     return _write(folder, name, [data])
 
 
-def _parts(spans: Part) -> Iterator[Part]:
-    total = sum(span.nbytes for _, _, span in spans)
-    limit = min(max(total // _FILES_PER_RANK, _SMALLEST_FILE), _LARGEST_FILE)
-    part: Part = []
-    room = limit
-    for key, start, span in spans:
-        rest = span if span.dim() == 1 else span.reshape(-1)
-        if 0 < (size := rest.nbytes) < room:
-            part.append((key, start, rest))
-            room -= size
-            continue
-        while len(rest):
-            piece = rest[: max(1, room // rest.element_size())]
-            part.append((key, start, piece))
-            start, rest, room = start + len(piece), rest[len(piece) :], room - piece.nbytes
-            if room <= 0:
-                yield part
-                part, room = [], limit
-    if part:
-        yield part
-
-
 def _describe(
     target: Target, snapshot: RankSnapshot, results: list[dict[str, Any]]
 ) -> tuple[Manifest, list[inventory.FolderEntry], Outcome]:
@@ -176,7 +156,8 @@ def _describe(
             state["tensors"].setdefault(key, description | {"runs": []})
         for key, *span in result["runs"]:
             state["tensors"][key]["runs"].append(span)
-    _check_complete(state["tensors"])
+    for key, tensor in state["tensors"].items():
+        check_complete(key, sum(span[-1] for span in tensor["runs"]), tensor["shape"])
     name = f"{target.save}.state.json"
     files[name] = _write_json(folder, name, state, limits.STATE_BYTES)
     entries = inventory.survey(target.root)
@@ -220,17 +201,6 @@ def _warnings(
                 f"{target.folder} has replaced another run's checkpoint of the same name and "
                 f"step. To keep both, give each run its own name or folder."
             )
-
-
-def _check_complete(tensors: dict[str, Any]) -> None:
-    """Refuse a tensor with a gap, which would load as whatever was in memory.
-
-    A gradient may have gaps, since they load as zeros.
-    """
-    for key, tensor in tensors.items():
-        stored, size = sum(span[-1] for span in tensor["runs"]), math.prod(tensor["shape"])
-        if stored != size and not key.startswith("gradient/"):
-            raise CheckpointError(f"the ranks hold {stored} of the {size} elements of {key}.")
 
 
 def _commit(

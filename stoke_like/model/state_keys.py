@@ -58,6 +58,8 @@ class StateKeys:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        #: For each cut of the run, a context in which the layers are as if it were not there.
+        self.cuts: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
         names = {id(parameter): name for name, parameter in module.named_parameters()}
         #: Each layer's own parameters, by attribute, with their names in the table.
         self.places = {

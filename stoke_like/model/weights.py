@@ -10,7 +10,7 @@ from stoke_like.errors import StokeError
 from stoke_like.model.meta import MetaValues
 from stoke_like.model.state_keys import is_flat
 from stoke_like.parallel.communicator import Communicator
-from stoke_like.parallel.regions import Piece, Span
+from stoke_like.parallel.regions import Piece, Region, Span
 from stoke_like.pretrained.loading import is_pretrained
 from stoke_like.pretrained.pending import (
     elements_of,
@@ -22,6 +22,9 @@ from stoke_like.pretrained.pending import (
 )
 from stoke_like.runtime.heap import Trimmer
 
+# How much of the uncut parameters may be on the device at once, unless one alone is larger.
+_UNCUT_BYTES = 2**24
+
 
 class InitialWeights:
     """Moves parameters to the device, or makes them if they are on meta, with rank 0's values.
@@ -30,6 +33,7 @@ class InitialWeights:
     holds the whole model. `widen` has the ids of the parameters that become fp32.
 
     The pending weights of `from_pretrained` are read here, and by each rank only its own share.
+    Construct it before a cut changes the layers, since it copies a meta model to initialize it.
     """
 
     def __init__(
@@ -41,7 +45,7 @@ class InitialWeights:
         contiguous: bool,
         pieces: Mapping[str, Piece] | None = None,
     ) -> None:
-        self._pieces = pieces or {}
+        self._pieces: Mapping[str, Piece] = pieces or {}
         self._contiguous = contiguous
         self._module = module
         self._communicator = communicator
@@ -59,63 +63,111 @@ class InitialWeights:
         self._trimmer, self._last_size = Trimmer(), 0
         self._place_buffers()
 
+    def cut(self, pieces: Mapping[str, Piece]) -> None:
+        """Have `place` leave only these pieces of the parameters so named."""
+        self._pieces = pieces
+
     def place(
         self, parameters: Iterable[nn.Parameter], share: Callable[[Tensor], Span] | None = None
     ) -> None:
         """Make these real and ready. Each stays the object it is, so ties and references hold.
 
         The caller must copy what it keeps, since a pending weight may become a mapping of its file.
-        `share` says which elements of a parameter those are. The others may then be left unset.
+        `share` says which elements of a parameter those are, or of its piece if it is cut. The
+        others may then be left unset.
         """
         self._trimmer.freed(self._last_size)
-        given, cut, self._last_size = [], [], 0
+        given: list[nn.Parameter] = []
+        uncut: list[tuple[nn.Parameter, Piece]] = []
+        self._last_size = 0
         for parameter in parameters:
             name = self._waiting.pop(id(parameter), None)
             if name is None:
                 continue
-            if name in self._pieces:
-                cut.append((parameter, self._pieces[name]))
-            if not is_pending(parameter):
-                value = parameter.data
-            elif share and name in self._read_by_all and name not in self._pieces:
-                value = self._read_share(parameter, share(parameter))
-            else:
-                value = value_of(parameter)
-            self._last_size += value.nbytes if is_pending(parameter) else 0
-            value = self._on_device(name, value)
-            if id(parameter) in self._widen:
-                value = value.float()
-            if self._contiguous:
-                value = value.contiguous()
-            parameter.grad = None
-            if parameter.is_meta:
-                real = nn.Parameter(value, parameter.requires_grad)
-                vars(real).update(vars(parameter))
-                torch.utils.swap_tensors(parameter, real)
-            else:
-                parameter.data = value
-                if name not in self._read_by_all:
-                    given.append(parameter)
+            piece = self._pieces.get(name)
+            is_sent = not parameter.is_meta and name not in self._read_by_all
+            self._set(parameter, self._value(name, parameter, None if is_sent else piece, share))
+            if is_sent and piece is None:
+                given.append(parameter)
+            elif is_sent and piece is not None:
+                uncut.append((parameter, piece))
+                if sum(whole.nbytes for whole, _ in uncut) >= _UNCUT_BYTES:
+                    self._send_and_cut(uncut)
+        self._send_and_cut(uncut)
         self._communicator.copy_from_main(given)
-        for parameter, piece in cut:
-            parameter.data = piece.read(parameter.data)
 
     def place_all(self) -> None:
         """Place all parameters that are left."""
         if self._communicator.device.type == "cpu":
             # What stays in the host's memory must not depend on a file any more.
-            for parameter in self._module.parameters():
-                fill(parameter)
+            for name, parameter in self._module.named_parameters():
+                if name not in self._pieces:
+                    fill(parameter)
         self.place(self._module.parameters())
         # Nothing is left to move, but recurrent layers repack their weights here.
         self._module.to(self._communicator.device)
 
-    def _read_share(self, parameter: Tensor, span: Span) -> Tensor:
-        """A whole tensor with values only in `span`. On the host, the rest takes no memory."""
+    def _value(
+        self,
+        name: str,
+        parameter: nn.Parameter,
+        piece: Piece | None,
+        share: Callable[[Tensor], Span] | None,
+    ) -> Tensor:
+        """This rank's own values of a parameter, or of its `piece`, on the device."""
+        is_read = is_pending(parameter)
+        if is_read and share and name in self._read_by_all:
+            value = self._read_share(parameter, piece, share)
+        else:
+            value = value_of(parameter) if is_read else parameter.data
+            if self._meta and value.is_meta:
+                value = self._meta.take(name)
+            if piece is not None:
+                size, value = value.nbytes, piece.read(value)
+                self._trimmer.freed(size)
+        self._last_size += value.nbytes if is_read else 0
+        value = value.to(self._communicator.device)
+        if id(parameter) in self._widen:
+            value = value.float()
+        return value.contiguous() if self._contiguous else value
+
+    def _set(self, parameter: nn.Parameter, value: Tensor) -> None:
+        parameter.grad = None
+        if parameter.is_meta:
+            real = nn.Parameter(value, parameter.requires_grad)
+            vars(real).update(vars(parameter))
+            torch.utils.swap_tensors(parameter, real)
+            return
+        if value.shape != parameter.shape and parameter.requires_grad:
+            # A graph that the script has kept holds the node that accumulates this gradient, which
+            # would expect the old shape. torch makes a new node only after a change of type.
+            other = torch.float64 if value.dtype == torch.float32 else torch.float32
+            parameter.data = value.new_empty(0, dtype=other)
+        parameter.data = value
+
+    def _send_and_cut(self, uncut: list[tuple[nn.Parameter, Piece]]) -> None:
+        """Leave each of these whole parameters with its piece of rank 0's, and empty the list."""
+        self._communicator.copy_from_main([parameter for parameter, _ in uncut])
+        while uncut:
+            parameter, piece = uncut.pop()
+            size = parameter.nbytes
+            self._set(parameter, piece.read(parameter.data))
+            self._trimmer.freed(size)
+
+    def _read_share(
+        self, parameter: Tensor, piece: Piece | None, share: Callable[[Tensor], Span]
+    ) -> Tensor:
+        """A tensor with values only in this rank's share. On the host, the rest takes no memory."""
         dtype = torch.float32 if id(parameter) in self._widen else parameter.dtype
-        value = torch.empty(parameter.shape, dtype=dtype, device=self._communicator.device)
-        part = slice(span.start, span.start + span.size)
-        value.view(-1)[part] = elements_of(parameter, part)
+        shape = parameter.shape if piece is None else piece.own_shape
+        value = torch.empty(shape, dtype=dtype, device=self._communicator.device)
+        # A library's span may reach into its padding.
+        place, region = Region(0, value.numel()).clip(share(value))
+        region = region if piece is None else region.within(piece)
+        start, size = region.bounds()
+        value.view(-1)[place] = region.read(
+            elements_of(parameter, slice(start, start + size)), start
+        )
         # A weight that is fused from several was whole for a moment.
         self._trimmer.freed(value.nbytes)
         return value

@@ -11,22 +11,25 @@ from torch import Tensor
 from stoke_like.catalog import OWNER_BUCKET_BYTES
 from stoke_like.parallel.communicator import Communicator, as_bytes
 from stoke_like.parallel.parameters import ParameterEntry
-from stoke_like.parallel.regions import Region
+from stoke_like.parallel.regions import Region, Span
 
 #: Gives a contiguous tensor by a parameter's name: this rank's shard of it, or the owner's whole.
 TensorOf = Callable[[str], Tensor]
 
 
 class _Transfer(NamedTuple):
-    """Consecutive bytes of a parameter, which one rank holds in its shard."""
+    """Consecutive elements of the shard that one rank holds of a parameter."""
 
     name: str
     holder: int
     owner: int
-    #: Where they start in the holder's shard, and in the whole parameter.
+    #: Where they start in the holder's shard, and where they lie in the whole parameter.
     in_shard: int
-    in_whole: int
+    region: Region
+    #: In bytes.
     size: int
+    #: Whether an earlier tensor rank holds them too, so that the owner need not be sent these.
+    is_repeat: bool
 
 
 @attrs.define
@@ -39,7 +42,7 @@ class _Bucket:
 
 
 class Owners:
-    """The owners of some parameters among `ranks`, which are the mesh's `shard` axis.
+    """The owners of some parameters among `ranks`, which are the mesh's `model` axis.
 
     `loads` counts the elements that each rank owns. Several `Owners` may share it. All ranks call
     each method together, and the caller opens the `call`.
@@ -53,15 +56,15 @@ class Owners:
 
     def assign(self, entries: Sequence[ParameterEntry]) -> list[ParameterEntry]:
         """Give each entry to the rank that owns least, largest first. Returns this rank's."""
-        regions = self._ranks.gather_objects([entry.shard.region for entry in entries])
+        holdings = self._ranks.gather_objects([(e.shard.region, e.is_repeat) for e in entries])
         own = []
         for index in sorted(range(len(entries)), key=lambda i: -entries[i].shape.numel()):
-            entry, held = entries[index], [of_rank[index] for of_rank in regions]
-            owner = min(range(len(held)), key=lambda r: (self._loads[r], -held[r].size))
+            entry, held = entries[index], [of_rank[index] for of_rank in holdings]
+            owner = min(range(len(held)), key=lambda r: (self._loads[r], -held[r][0].size))
             self._loads[owner] += entry.shape.numel()
             own += [entry] if owner == self._ranks.rank else []
-            for holder, region in enumerate(held):
-                self._plan(entry, region, holder, owner)
+            for holder, (region, is_repeat) in enumerate(held):
+                self._plan(entry, region, holder, owner, is_repeat=is_repeat)
         return own
 
     def to_owners(self, shard_of: TensorOf, whole_of: TensorOf, device: torch.device) -> None:
@@ -72,14 +75,14 @@ class Owners:
         """The reverse of `to_owners`."""
         self._exchange(shard_of, whole_of, device, inwards=False)
 
-    def _plan(self, entry: ParameterEntry, region: Region, holder: int, owner: int) -> None:
-        width, in_shard = entry.shard.master.element_size(), 0
-        for span in region.spans():
-            for offset in range(0, span.size * width, OWNER_BUCKET_BYTES):
-                size = min(OWNER_BUCKET_BYTES, span.size * width - offset)
-                in_whole = span.start * width + offset
-                self._add(_Transfer(entry.name, holder, owner, in_shard, in_whole, size))
-                in_shard += size
+    def _plan(
+        self, entry: ParameterEntry, region: Region, holder: int, owner: int, *, is_repeat: bool
+    ) -> None:
+        width = entry.shard.master.element_size()
+        step = max(1, OWNER_BUCKET_BYTES // width)
+        for at in range(0, region.size, step):
+            part = region.part(Span(at, min(step, region.size - at)))
+            self._add(_Transfer(entry.name, holder, owner, at, part, part.size * width, is_repeat))
 
     def _add(self, transfer: _Transfer) -> None:
         holder, owner, size, ranks = transfer.holder, transfer.owner, transfer.size, self._ranks
@@ -102,25 +105,38 @@ class Owners:
         self, shard_of: TensorOf, whole_of: TensorOf, device: torch.device, *, inwards: bool
     ) -> None:
         def in_shard(transfer: _Transfer) -> Tensor:
-            return as_bytes(shard_of(transfer.name)).narrow(0, transfer.in_shard, transfer.size)
+            flat = shard_of(transfer.name).detach().view(-1)
+            return flat.narrow(0, transfer.in_shard, transfer.region.size)
 
-        def in_whole(transfer: _Transfer) -> Tensor:
-            return as_bytes(whole_of(transfer.name)).narrow(0, transfer.in_whole, transfer.size)
+        def needed(transfers: list[_Transfer]) -> list[_Transfer]:
+            return [each for each in transfers if not (inwards and each.is_repeat)]
 
-        for transfer in self._local:
-            shard, whole = in_shard(transfer), in_whole(transfer)
-            whole.copy_(shard) if inwards else shard.copy_(whole)
+        for transfer in needed(self._local):
+            shard, whole = in_shard(transfer), whole_of(transfer.name).detach()
+            if inwards:
+                transfer.region.write(whole, shard)
+            else:
+                shard.copy_(transfer.region.read(whole))
         for bucket in self._buckets:
             # By the rank at the other end.
             shards: list[list[Tensor]] = [[] for _ in bucket.held]
             wholes: list[list[Tensor]] = [[] for _ in bucket.held]
-            for transfer in bucket.transfers:
+            # The elements of a piece are not consecutive in the whole, so they arrive beside it.
+            staged: list[tuple[Region, Tensor, Tensor]] = []
+            for transfer in needed(bucket.transfers):
                 if transfer.holder == self._ranks.rank:
-                    shards[transfer.owner].append(in_shard(transfer))
+                    shards[transfer.owner].append(as_bytes(in_shard(transfer)))
+                    continue
+                region, whole = transfer.region, whole_of(transfer.name).detach()
+                if inwards and region.is_cut:
+                    staged.append((region, whole, part := whole.new_empty(region.size)))
                 else:
-                    wholes[transfer.holder].append(in_whole(transfer))
+                    part = region.read(whole)
+                wholes[transfer.holder].append(as_bytes(part))
             sources, targets = (shards, wholes) if inwards else (wholes, shards)
             self._all_to_all(sources, targets, device)
+            for region, whole, part in staged:
+                region.write(whole, part)
 
     def _all_to_all(
         self, sources: list[list[Tensor]], targets: list[list[Tensor]], device: torch.device

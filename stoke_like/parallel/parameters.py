@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from stoke_like.parallel.communicator import Communicator
-from stoke_like.parallel.regions import Piece, Region
+from stoke_like.parallel.regions import Piece, Region, Span
 from stoke_like.parallel.shards import Shard
 
 #: The regions of one parameter that are held anywhere, each with the ranks that hold it.
@@ -49,6 +49,8 @@ class ParameterTable(Mapping[str, ParameterEntry]):
 
     def __init__(self, module: nn.Module, world: Communicator) -> None:
         self._world = world
+        #: Whether it stands for the uncut model, whose holders are on several tensor ranks.
+        self._joins_pieces = False
         self._entries = {
             name: ParameterEntry(name, p.shape, p.requires_grad, p, p, Shard.of(p))
             for name, p in module.named_parameters()
@@ -87,9 +89,10 @@ class ParameterTable(Mapping[str, ParameterEntry]):
 
     def uncut(self) -> "ParameterTable":
         """The same masters, with the shapes and regions of the model before it was cut."""
-        if not any(entry.piece for entry in self.values()):
+        if not any(entry.piece or entry.is_repeat for entry in self.values()):
             return self
         table = self.copy()
+        table._joins_pieces = True
         for entry in table.values():
             if (piece := entry.piece) is not None:
                 entry.shape, entry.piece = torch.Size(piece.shape), None
@@ -113,12 +116,37 @@ class ParameterTable(Mapping[str, ParameterEntry]):
         """
         whole = {}
         for entry, holders in zip(entries, self.ranks_by_region(entries), strict=True):
+            flat = None
             if self._world.rank == 0:
-                whole[entry.name] = self._receive(entry, holders)
-            elif any(ranks[0] == self._world.rank for ranks in holders.values()):
-                for _, part in entry.shard.region.split(entry.shard.master.detach().cpu()):
-                    self._world.send(part.reshape(-1), 0)
+                dtype = entry.shard.master.dtype
+                whole[entry.name] = torch.empty(entry.shape, dtype=dtype, device="cpu")
+                flat = whole[entry.name].view(-1)
+            self.bring_to_main(entry, holders, Span(0, entry.shape.numel()), flat)
         return whole
+
+    def bring_to_main(
+        self, entry: ParameterEntry, holders: RanksByRegion, span: Span, destination: Tensor | None
+    ) -> None:
+        """Fill rank 0's CPU vector `destination` with a span of the flattened master weights.
+
+        The other ranks pass None. Each holder sends one message.
+        """
+        world, master = self._world, entry.shard.master.detach()
+        for region, (holder, *_) in holders.items():
+            if world.rank not in (0, holder):
+                continue
+            place, part = region.clip(span)
+            if not part.size:
+                continue
+            if destination is None:
+                world.send(master.reshape(-1)[place].cpu(), 0)
+            elif holder == 0:
+                part.write(destination, master.reshape(-1)[place].cpu(), span.start)
+            elif part.is_cut:
+                world.receive(values := destination.new_empty(part.size), holder)
+                part.write(destination, values, span.start)
+            else:
+                world.receive(part.read(destination, span.start), holder)
 
     def gather_everywhere(self, entry: ParameterEntry, ranks: Communicator) -> Tensor:
         """A whole copy of one parameter's master weights, on the device of each of `ranks`.
@@ -128,19 +156,8 @@ class ParameterTable(Mapping[str, ParameterEntry]):
         """
         master = entry.shard.master.detach()
         whole = torch.zeros(entry.shape, dtype=master.dtype, device=ranks.device)
-        entry.shard.region.write(whole, master)
+        if not (self._joins_pieces and entry.is_repeat):
+            entry.shard.region.write(whole, master)
         # Each element has one holder, so the sum of the bytes is that rank's value, in any type.
         ranks.sum_bytes(whole)
-        return whole
-
-    def _receive(self, entry: ParameterEntry, holders: RanksByRegion) -> Tensor:
-        master = entry.shard.master.detach()
-        whole = torch.empty(entry.shape, dtype=master.dtype, device="cpu")
-        flat = whole.view(-1)
-        for region, (rank, *_) in holders.items():
-            if rank == 0:
-                region.write(whole, master)
-            else:
-                for start, size in region.spans():
-                    self._world.receive(flat[start : start + size], rank)
         return whole

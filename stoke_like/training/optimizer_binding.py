@@ -30,6 +30,23 @@ class BoundOptimizer:
 
 
 @attrs.frozen
+class Divider:
+    """The settings that divide an optimizer among the ranks, as an error names them."""
+
+    backend: str
+    tensor_parallel: int = 1
+
+    def __str__(self) -> str:
+        is_cut = self.tensor_parallel > 1
+        return f"tensor_parallel={self.tensor_parallel}" if is_cut else self.backend
+
+    @property
+    def way_out(self) -> str:
+        """The settings under which every rank has the whole optimizer."""
+        return 'backend="ddp"' + (" without tensor_parallel" if self.tensor_parallel > 1 else "")
+
+
+@attrs.frozen
 class Place:
     """What an optimizer is to hold in place of a parameter of `shape`."""
 
@@ -57,13 +74,13 @@ def bind(optimizer: Optimizer, table: ParameterTable, *, is_divided: bool) -> Bo
     return BoundOptimizer(optimizer, table, groups, is_divided)
 
 
-def refuse_stray_tensors(optimizer: Optimizer, strays: list[str], backend: str) -> None:
+def refuse_stray_tensors(optimizer: Optimizer, strays: list[str], divider: Divider) -> None:
     """Refuse to divide an optimizer that has the `strays` which `move` has reported."""
     if strays:
         raise StokeError(
             f"{name_of(optimizer)} keeps a tensor like a parameter in `{strays[0]}`, where we "
-            f"cannot tell which parameter it belongs to, so {backend} cannot divide it among the "
-            f'ranks. Keep it in `state[parameter]`, or pass backend="ddp".'
+            f"cannot tell which parameter it belongs to, so {divider} cannot divide it among the "
+            f"ranks. Keep it in `state[parameter]`, or pass {divider.way_out}."
         )
 
 

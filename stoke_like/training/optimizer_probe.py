@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from stoke_like.errors import StokeError, StokeWarning
 from stoke_like.runtime.nests import tensors_in
 from stoke_like.runtime.randomness import random_state, set_random_state
-from stoke_like.training.optimizer_binding import Place, refuse_stray_tensors
+from stoke_like.training.optimizer_binding import Divider, Place, refuse_stray_tensors
 from stoke_like.training.optimizer_parts import MEMBERS, Group, optimizers_in
 from stoke_like.training.optimizer_trials import Outcome, Share, Trials, corner
 from stoke_like.training.optimizer_twin import counters_of, twin_of
@@ -76,7 +76,7 @@ def kind_of(group: Group) -> str:
 
 
 def needs_of(
-    optimizer: Optimizer, sharding: OptimizerSharding, backend: str, device: torch.device
+    optimizer: Optimizer, sharding: OptimizerSharding, divider: Divider, device: torch.device
 ) -> Needs:
     """What it takes for the optimizer to make plain torch's updates under `sharding`.
 
@@ -88,17 +88,17 @@ def needs_of(
     groups = optimizer.param_groups if sharding is OptimizerSharding.BY_ELEMENT else []
     if type(optimizer) in _BY_PARAMETER:
         return Needs(list(groups))
-    refuse_stray_tensors(optimizer, twin_of(optimizer, {})[1], backend)
+    refuse_stray_tensors(optimizer, twin_of(optimizer, {})[1], divider)
     state = random_state(device)
     try:
         # Compiled code would be compiled for the trial's shapes, and could hide from the watch.
         with torch.compiler.set_stance("force_eager"):
-            return _Probe(optimizer, device, backend).needs(groups)
+            return _Probe(optimizer, device, divider).needs(groups)
     except Communicated as call:
         raise StokeError(
             f"{type(optimizer).__name__} calls torch.distributed.{call} in its step, as if all "
-            f"ranks held the same parameters, but {backend} gives each rank only some. Use its "
-            f'variant for a single device, whose work is then divided, or pass backend="ddp".'
+            f"ranks held the same parameters, but {divider} gives each rank only some. Use its "
+            f"variant for a single device, whose work is then divided, or pass {divider.way_out}."
         ) from None
     finally:
         set_random_state(state, device)
@@ -107,8 +107,8 @@ def needs_of(
 class _Probe:
     """Chooses the trials for an optimizer, and draws the conclusions."""
 
-    def __init__(self, optimizer: Optimizer, device: torch.device, backend: str) -> None:
-        self._optimizer, self._device, self._backend = optimizer, device, backend
+    def __init__(self, optimizer: Optimizer, device: torch.device, divider: Divider) -> None:
+        self._optimizer, self._device, self._divider = optimizer, device, divider
         #: The trainable parameters, by kind of group.
         self._trained: dict[str, list[Tensor]] = {}
         for group in optimizer.param_groups:
@@ -140,9 +140,9 @@ class _Probe:
 
     def _refusal(self, cause: str) -> StokeError:
         return StokeError(
-            f"{type(self._optimizer).__name__} {cause}, but {self._backend} gives each rank only "
-            f'some parameters, which changes its updates. Pass backend="ddp", or use an optimizer '
-            f"that steps each parameter of its groups by itself, such as AdamW or Muon."
+            f"{type(self._optimizer).__name__} {cause}, but {self._divider} gives each rank only "
+            f"some parameters, which changes its updates. Pass {self._divider.way_out}, or use an "
+            f"optimizer that steps each parameter of its groups by itself, such as AdamW or Muon."
         )
 
     def _choose_samples(self, may_take: Callable[[Tensor], bool]) -> dict[str, list[Tensor]]:
@@ -212,7 +212,7 @@ class _Probe:
                 return whole
         warnings.warn(
             f"Could not try {type(self._optimizer).__name__} on a few small tensors ({failure!r}). "
-            f"Under {self._backend} it is right only if it steps each parameter by itself.",
+            f"Under {self._divider} it is right only if it steps each parameter by itself.",
             StokeWarning,
             stacklevel=2,
         )

@@ -99,7 +99,9 @@ class Averages(UpdateHook):
         swap: WeightSwap,
         hooks: list[UpdateHook],
     ) -> None:
-        self._table, self._world, self._edits, self._swap = table, world, edits, swap
+        #: The table by whose entries the averages know their tensors.
+        self.table = table
+        self._world, self._edits, self._swap = world, edits, swap
         self._hooks = hooks
         #: The script's averages, in the order in which it has added them.
         self.added: list[AveragedShards] = []
@@ -118,7 +120,7 @@ class Averages(UpdateHook):
             self._edits.settle_together()
         if self._just_resumed and not self.unclaimed:
             self._warn(missing_average(len(self.added)), stacklevel=4)
-        shards = self.unclaimed.pop(0) if self.unclaimed else AveragedShards(self._table.trainable)
+        shards = self.unclaimed.pop(0) if self.unclaimed else AveragedShards(self.table.trainable)
         self.added.append(shards)
         self._decays[shards] = decay
         self._follow_updates()

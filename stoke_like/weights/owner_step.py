@@ -22,7 +22,9 @@ from stoke_like.parallel.owners import Owners
 from stoke_like.parallel.parameters import ParameterEntry, ParameterTable
 from stoke_like.parallel.shards import Shard
 from stoke_like.runtime.patching import replace, replaced
+from stoke_like.status import StokeStatus
 from stoke_like.training.combined_optimizer import members_of
+from stoke_like.training.optimizer_binding import Divider
 from stoke_like.training.optimizer_parts import STEP_HOOKS, Group, filling_empty_groups
 from stoke_like.training.optimizer_probe import (
     OptimizerSharding,
@@ -71,6 +73,7 @@ class OwnerStep:
         self._indices |= new
         for name in new:
             self._held[name].shard = Shard.nothing(self._table[name].shard.master)
+            self._held[name].is_repeat = False
         for entry in self._owners.assign([entries[index] for index in new.values()]):
             master = entry.shard.master
             whole = nn.Parameter(torch.empty(entry.shape, dtype=master.dtype, device=master.device))
@@ -158,16 +161,28 @@ class OwnerStep:
 class OwnerSteps:
     """An `OwnerStep` for each of a run's divided optimizers, other than torch's element-wise ones.
 
-    It is made before the model is wrapped, and tries the optimizers there.
+    It is made before the model is wrapped, and tries the optimizers there. `sharding` is the
+    backend's. Tensor parallelism divides the cut matrices under any backend.
     """
 
     def __init__(
-        self, optimizer: Optimizer, sharding: OptimizerSharding, backend: str, device: torch.device
+        self,
+        optimizer: Optimizer,
+        sharding: OptimizerSharding,
+        status: StokeStatus,
+        device: torch.device,
     ) -> None:
-        self._sharding, self._backend = sharding, backend
+        if isinstance(status, str):
+            status = types.SimpleNamespace(backend=status, tensor_parallel=1)
+        #: Whether each rank keeps all of a parameter that is not cut, and so steps it by itself.
+        self._keeps_uncut = sharding is OptimizerSharding.NONE
+        self._sharding = OptimizerSharding.BY_ELEMENT if status.tensor_parallel > 1 else sharding
+        self._divider = divider = Divider(status.backend, status.tensor_parallel)
+        #: Whether an optimizer may hold less than all parameters, or only parts of them.
+        self.is_divided = self._sharding is not OptimizerSharding.NONE
         unknown = [member for member in members_of(optimizer) if not is_known_elementwise(member)]
-        divided = [] if sharding is OptimizerSharding.NONE else unknown
-        self._needs = {member: needs_of(member, sharding, backend, device) for member in divided}
+        divided = unknown if self.is_divided else []
+        self._needs = {each: needs_of(each, self._sharding, divider, device) for each in divided}
         #: For each of them, the kinds of group that need no owners.
         self._elementwise = {
             member: set(map(kind_of, member.param_groups)) - set(map(kind_of, needs.whole))
@@ -180,7 +195,13 @@ class OwnerSteps:
         self.of: dict[Optimizer, OwnerStep] = {}
 
     def assign(self, table: ParameterTable, ranks: Communicator) -> ParameterTable:
-        """Choose the owners, and return the table of what the optimizers are to hold."""
+        """Choose the owners, and return the table of what the optimizers are to hold.
+
+        `table` is the uncut one, and `ranks` are the mesh's `model` axis.
+        """
+        self._divided = {
+            name for name, e in table.items() if e.shard.region.is_cut or not self._keeps_uncut
+        }
         may_own = self._needs and self._sharding is OptimizerSharding.BY_ELEMENT
         self._held = held = table.copy() if may_own else table
         names, loads = {id(entry.original): name for name, entry in table.items()}, [0] * ranks.size
@@ -189,7 +210,7 @@ class OwnerSteps:
             if needs.steps_frozen:
                 self._refuse_cut_frozen(member, [table[name] for name in whole], ranks)
             self.of[member] = OwnerStep(table, held, ranks, loads, placeholders=needs.placeholders)
-            self.of[member].add(whole)
+            self.of[member].add(whole & self._divided)
         for key, attributes in self._attributes.items():
             _give(held[names[key]].shard.master, attributes)
         return held
@@ -198,7 +219,7 @@ class OwnerSteps:
         """Give a new group's parameters owners, unless it is like a group that needs none."""
         may_own = optimizer in self.of and self._sharding is OptimizerSharding.BY_ELEMENT
         if may_own and kind_of(optimizer.defaults | group) not in self._elementwise[optimizer]:
-            self.of[optimizer].add(set(names))
+            self.of[optimizer].add(set(names) & self._divided)
         for entry in (self._held[name] for name in names):
             # By now a library's own objects are among them.
             attributes = (vars(entry.original) | vars(entry.parameter)).items()
@@ -212,7 +233,7 @@ class OwnerSteps:
         if names := sorted(name for of_rank in ranks.gather_objects(cut) for name in of_rank):
             raise StokeError(
                 f"{type(optimizer).__name__} also steps parameters that have no gradient, such as "
-                f"the frozen {names[0]!r}, of which {self._backend} gives a rank only a flat part. "
+                f"the frozen {names[0]!r}, of which {self._divider} gives a rank only a flat part. "
                 f"Give the optimizer only the parameters that require a gradient."
             )
 

@@ -58,7 +58,8 @@ class WeightSwap:
                 "An average cannot be applied inside unsharded(write=True), whose edits are for "
                 "the trained weights. Apply it before or after that block."
             )
-        if isinstance(self._edits, ShardedEdits) and self._model.shows_whole_parameters():
+        is_gathered = isinstance(self._edits, ShardedEdits) and self._model.shows_whole_parameters()
+        if is_gathered or getattr(self._edits, "uncut", None) is not None:
             raise StokeError(
                 "unsharded() has already gathered the weights, so an average cannot take their "
                 "place. Apply it first: `with average.applied(), s.unsharded() as module:`."

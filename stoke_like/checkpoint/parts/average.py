@@ -21,7 +21,8 @@ class SavedAverages(Saved):
     def __init__(self, averages: Averages, swap: WeightSwap, table: ParameterTable) -> None:
         self._averages = averages
         self._swap = swap
-        self._table = table
+        #: The uncut table says where a tensor is stored, and the backend's is its key in `values`.
+        self._table, self._held = table, averages.table
 
     def prepare(self, snapshot: RankSnapshot) -> None:
         self._swap.refuse("A checkpoint, which holds the averages too,")
@@ -32,12 +33,12 @@ class SavedAverages(Saved):
         for index, shards in enumerate([*self._averages.added, *self._averages.unclaimed]):
             keys = {
                 entry.name: f"average/{index}/{entry.name}"
-                for entry in self._table.select(trainable_only=snapshot.trainable_only)
+                for entry in self._held.select(trainable_only=snapshot.trainable_only)
                 if entry in shards.values
             }
             for entry in snapshot.written_here(self._table):
                 if entry.name in keys:
-                    values = shards.values[entry]
+                    values = shards.values[self._held[entry.name]]
                     snapshot.add(keys[entry.name], entry.shape, entry.shard.region, values)
             described.append({"updates": shards.updates, "parameters": keys})
         if described and snapshot.rank == 0:
@@ -57,17 +58,17 @@ class SavedAverages(Saved):
             # Weights alone are the start of a run, as for fine-tuning, unless it has begun.
             if resumed or shards.updates:
                 loading.notes.append(missing_average(index))
-            shards.start_from(self._table.trainable)
-            loading.after_reading(partial(shards.copy_masters, self._table.trainable))
+            shards.start_from(self._held.trainable)
+            loading.after_reading(partial(shards.copy_masters, self._held.trainable))
         unclaimed = [AveragedShards(()) for _ in stored[len(added) :]]
         for index, (shards, saved) in enumerate(zip([*added, *unclaimed], stored, strict=False)):
             keys = self._keys(saved, loading)
-            shards.start_from(e for e in self._table.values() if e.trainable or e in keys)
+            shards.start_from(e for e in self._held.values() if e.trainable or e in keys)
             shards.updates = saved["updates"]
             for entry, key in keys.items():
                 if entry.shard.size:
-                    loading.want(key, entry.shard.region, shards.values[entry])
-            if new := [entry for entry in self._table.trainable if entry not in keys]:
+                    loading.want(key, self._table[entry.name].shard.region, shards.values[entry])
+            if new := [entry for entry in self._held.trainable if entry not in keys]:
                 loading.after_reading(partial(shards.copy_masters, new))
                 loading.notes.append(
                     f"Weight average {index} starts anew for {listed([e.name for e in new])}."
@@ -77,7 +78,7 @@ class SavedAverages(Saved):
     def _keys(self, saved: dict[str, Any], loading: Loading) -> dict[ParameterEntry, str]:
         """The stored key of each parameter that was averaged, even if it is frozen now."""
         keys = {
-            e: saved["parameters"].get(loading.stored_name(e.name)) for e in self._table.values()
+            e: saved["parameters"].get(loading.stored_name(e.name)) for e in self._held.values()
         }
         return {entry: key for entry, key in keys.items() if key}
 

@@ -70,12 +70,8 @@ class Loading:
         wanted, self._wanted = self._wanted, []
         # Each is the tensor itself, unless that has another memory format, such as channels-last.
         stages = [tensor.data.contiguous() for _, _, tensor in wanted]
-        self.source.fill(
-            [
-                (key, start, part)
-                for (key, region, _), stage in zip(wanted, stages, strict=True)
-                for start, part in region.split(stage)
-            ]
+        self.source.fill_regions(
+            [(key, region, stage) for (key, region, _), stage in zip(wanted, stages, strict=True)]
         )
         for (_, _, tensor), stage in zip(wanted, stages, strict=True):
             if not tensor.is_contiguous():

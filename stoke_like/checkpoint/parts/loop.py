@@ -1,5 +1,6 @@
 """The loop's parts of a checkpoint: where its loaders are, its random state, and its losses."""
 
+import math
 from typing import Any
 
 from stoke_like.checkpoint.parts.base import Loading, Saved
@@ -10,6 +11,8 @@ from stoke_like.parallel.mesh import Mesh
 from stoke_like.runtime.randomness import random_state, rank_seed, set_random_state
 from stoke_like.training.losses import LossTracker
 from stoke_like.utils import seed_everything
+
+_CUTS = ("tensor_parallel", "context_parallel")
 
 
 class SavedLoaders(Saved):
@@ -28,7 +31,11 @@ class SavedLoaders(Saved):
 
 
 class SavedRankState(Saved):
-    """What each rank has of its own: its random streams and its tracked losses."""
+    """What each rank has of its own: its random streams and its tracked losses.
+
+    They belong to a data rank. So the ranks that share a batch all take the state of the first
+    rank that had this data rank's batches at the save, whatever the mesh was then.
+    """
 
     def __init__(self, mesh: Mesh, losses: LossTracker) -> None:
         self._mesh = mesh
@@ -40,7 +47,9 @@ class SavedRankState(Saved):
         snapshot.own = encode(own, "the random state")
 
     def check(self, loading: Loading) -> None:
-        self._own = loading.source.rank_state(self._mesh.world.rank)
+        set_up = loading.state.get("set_up", {})
+        sharing = math.prod(set_up.get(kind, 1) for kind in _CUTS)
+        self._own = loading.source.rank_state(self._mesh.data.rank * sharing)
 
     def finish(self, loading: Loading) -> None:
         state, mesh = loading.state, self._mesh
@@ -56,10 +65,16 @@ class SavedRankState(Saved):
         own = self._own or loading.source.rank_state(0)
         assert own is not None
         self._losses.load_state_dict(own["losses"])
-        there = f"{state['set_up']['world_size']} on {state['set_up']['device']}"
-        here = f"{mesh.world.size} on {mesh.device.type}"
+        set_up = state["set_up"]
+        there = _layout(set_up["world_size"], set_up["device"], *(set_up.get(k, 1) for k in _CUTS))
+        here = _layout(mesh.world.size, mesh.device.type, mesh.tensor.size, mesh.context.size)
         if there != here:
             loading.notes.append(
                 f"The world size was {there} and is {here}, so random streams such as dropout's "
                 f"differ from the saved run's. New ranks get their own, from the seed."
             )
+
+
+def _layout(world_size: int, device: str, *sizes: int) -> str:
+    cuts = [f"{kind}={size}" for kind, size in zip(_CUTS, sizes, strict=True) if size > 1]
+    return f"{world_size} on {device}" + (f" with {' and '.join(cuts)}" if cuts else "")

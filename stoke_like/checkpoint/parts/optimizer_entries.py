@@ -78,7 +78,7 @@ def refuse_if_cut(name: str, shape: torch.Size, shard: Shard, other: Mapping[Any
             raise CheckpointError(
                 f"the optimizer's {key!r} of {name!r} is not shaped like the parameter, of which "
                 f"this rank has only a part. If a state-dict hook makes it so, register that "
-                f'before Stoke(...). Otherwise pass backend="ddp".'
+                f'before Stoke(...). Otherwise pass backend="ddp", and no tensor_parallel.'
             )
 
 

@@ -101,8 +101,8 @@ def _undividable(path: Path) -> CheckpointError:
     place = "".join(f"[{key!r}]" for key in path)
     return CheckpointError(
         f"The optimizer's state_dict(){place} has state that we cannot assign to parameters, and "
-        f"this backend divides those among the ranks. Keep such state in `state[parameter]`, or "
-        f'pass backend="ddp".'
+        f"this run divides those among the ranks. Keep such state in `state[parameter]`, or "
+        f'pass backend="ddp", and no tensor_parallel.'
     )
 
 

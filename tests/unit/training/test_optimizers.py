@@ -10,12 +10,13 @@ from samples.optimizers import adamw, matrices, timm_optimizer, vectors
 from samples.saved_runs import model, same, stoke, train
 
 from stoke_like import CheckpointError, StokeError, StokeWarning
+from stoke_like.training.optimizer_binding import Divider
 from stoke_like.training.optimizer_probe import OptimizerSharding, needs_of
 
 
 def needing_whole(optimizer):
     sharding, device = OptimizerSharding.BY_ELEMENT, torch.device("cpu")
-    whole = needs_of(optimizer, sharding, "fsdp2", device).whole
+    whole = needs_of(optimizer, sharding, Divider("fsdp2"), device).whole
     return [any(group is own for own in whole) for group in optimizer.param_groups]
 
 
