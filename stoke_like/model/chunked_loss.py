@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from stoke_like.errors import StokeError
 from stoke_like.model.deferred_logits import DeferredLogits, uncompiled
-from stoke_like.model.logit_chunks import saving_as_usual
+from stoke_like.model.logit_chunks import Divide, saving_as_usual
 from stoke_like.pretrained.heads import labels_reader, language_models, output_layers
 from stoke_like.runtime.nests import map_tensors
 from stoke_like.runtime.patching import replace
@@ -22,8 +22,13 @@ from stoke_like.status import StokeStatus
 _WAY_OUT = "Pass chunked_loss=False."
 
 
-def chunk_losses(module: nn.Module, status: StokeStatus, undo: ExitStack) -> None:
-    """Make each language model in `module` compute its loss in chunks, until `undo` is closed."""
+def chunk_losses(
+    module: nn.Module, status: StokeStatus, undo: ExitStack, divide: Divide | None = None
+) -> None:
+    """Make each language model in `module` compute its loss in chunks, until `undo` is closed.
+
+    With `divide`, the ranks that share a batch each take some of its tokens.
+    """
     found = dict(language_models(module))
     if not found:
         raise StokeError(
@@ -38,7 +43,8 @@ def chunk_losses(module: nn.Module, status: StokeStatus, undo: ExitStack) -> Non
         call = _LabelledCall(model, head)
         replace(model, "forward", call, undo)
         for layer in _checked_output_layers(head):
-            replace(layer, "forward", _DeferringLinear(layer, call, status.shards_parameters), undo)
+            deferring = _DeferringLinear(layer, call, status.shards_parameters, divide)
+            replace(layer, "forward", deferring, undo)
         if any(head.children()):
             replace(head, "forward", _NotRecomputed(head.forward, call), undo)
 
@@ -92,9 +98,11 @@ def _without_logits(output: Any) -> Any:
 class _DeferringLinear:
     """The forward of a head's layer. With `copies` it copies the weight, which may be freed."""
 
-    def __init__(self, layer: nn.Linear, call: _LabelledCall, copies: bool) -> None:
+    def __init__(
+        self, layer: nn.Linear, call: _LabelledCall, copies: bool, divide: Divide | None
+    ) -> None:
         self.__wrapped__ = layer.forward
-        self._layer, self._call, self._copies = layer, call, copies
+        self._layer, self._call, self._copies, self._divide = layer, call, copies, divide
 
     def __call__(self, input: Tensor) -> Tensor:
         return self._defer(input) if self._call.is_running else self.__wrapped__(input)
@@ -110,6 +118,7 @@ class _DeferringLinear:
             input.to(dtype),
             weight.to(dtype, copy=self._copies),
             None if bias is None else bias.to(dtype, copy=True),
+            self._divide,
         )
 
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoke_like.errors import StokeError
-from stoke_like.model.logit_chunks import Formula, Product, reduce_in_chunks
+from stoke_like.model.logit_chunks import Divide, Formula, Product, reduce_in_chunks
 from stoke_like.runtime.nests import map_tensors, tensors_in
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -75,10 +75,12 @@ class DeferredLogits(Tensor):
         return logits
 
     @classmethod
-    def of_linear(cls, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Self:
+    def of_linear(
+        cls, inputs: Tensor, weight: Tensor, bias: Tensor | None, divide: Divide | None = None
+    ) -> Self:
         """What `F.linear` would give for these, which have one type."""
         key = object()
-        product = Product(inputs.reshape(-1, inputs.shape[-1]), weight, bias)
+        product = Product(inputs.reshape(-1, inputs.shape[-1]), weight, bias, divide)
         formula = Formula(operator.itemgetter(key), {key: product}, {})
         return cls(_Record(formula, weight.new_empty(0, len(weight)), inputs.shape[:-1]))
 

@@ -17,6 +17,12 @@ from stoke_like.runtime.autograd import requiring_grad
 from stoke_like.runtime.patching import replace
 
 
+class OutsideCheckpoints:
+    """A wrapper of a block's forward that shrinks its inputs, so a checkpoint goes inside it."""
+
+    __wrapped__: Callable[..., Any]
+
+
 def checkpoint_activations(
     module: nn.Module, blocks: bool | Sequence[type], device: torch.device, undo: ExitStack
 ) -> None:
@@ -33,7 +39,8 @@ def checkpoint_activations(
     native = {b for b in chosen.values() if hasattr(type(unwrapped(b)), "gradient_checkpointing")}
     for block in chosen.values():
         if block not in native:
-            replace(block, "forward", _Checkpointed(block, device), undo)
+            holder, name = _place_for_checkpoint(block)
+            replace(holder, name, _Checkpointed(block, getattr(holder, name), device), undo)
     inner = set(map(unwrapped, native))
     for layer in module.modules() if native else ():
         has_switch = hasattr(layer, "gradient_checkpointing") and not is_compile_wrapper(layer)
@@ -41,12 +48,19 @@ def checkpoint_activations(
             _switch_on_in_hugging_face(layer, device, undo)
 
 
+def _place_for_checkpoint(block: nn.Module) -> tuple[object, str]:
+    """The object, and its attribute, that holds the function to checkpoint."""
+    forward = vars(block).get("forward")
+    while forward is not None and not isinstance(forward, OutsideCheckpoints):
+        forward = getattr(forward, "__wrapped__", None)
+    return (block, "forward") if forward is None else (forward, "__wrapped__")
+
+
 def _switch_on_in_hugging_face(layer: nn.Module, device: torch.device, undo: ExitStack) -> None:
     """Use the model's own switch, without which its key-value cache would be written twice."""
     undo.callback(setattr, layer, "gradient_checkpointing", layer.gradient_checkpointing)
-    vars(layer).update(
-        gradient_checkpointing=True, _gradient_checkpointing_func=_Checkpointed(layer, device).run
-    )
+    run = _Checkpointed(layer, layer.forward, device).run
+    vars(layer).update(gradient_checkpointing=True, _gradient_checkpointing_func=run)
 
 
 def compile_forward(module: nn.Module, compiler: Compiler, undo: ExitStack) -> None:
@@ -68,8 +82,8 @@ class _Compiled:
 class _Checkpointed:
     """A block's forward that keeps only its inputs, and runs again in the backward."""
 
-    def __init__(self, block: nn.Module, device: torch.device) -> None:
-        self.__wrapped__ = block.forward
+    def __init__(self, block: nn.Module, forward: Callable[..., Any], device: torch.device) -> None:
+        self.__wrapped__ = forward
         # torch replays the random state only of devices on which it finds a positional tensor.
         # The block's own may come by keyword or inside an object.
         self._on_device = torch.empty(0, device=device)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import torch
@@ -19,12 +19,34 @@ _FEWEST_CHUNKS = 8
 PerToken = Callable[[Tensor, slice], Tensor]
 
 
+class Share(Protocol):
+    """This rank's run of tokens, among ranks that all have the same ones."""
+
+    @property
+    def start(self) -> int:
+        """The first of them."""
+
+    def take(self, whole: Tensor) -> Tensor:
+        """Their rows of a tensor that has one for each token."""
+
+    def join(self, own: Tensor) -> Tensor:
+        """The rows of all ranks."""
+
+    def total(self, own: Tensor) -> Tensor:
+        """The sum of a number over the ranks."""
+
+
+#: From a number of tokens to this rank's share of them, or to None if it is to take all.
+Divide = Callable[[int], Share | None]
+
+
 class Product(NamedTuple):
     """The arguments of a linear layer that has not been run. `inputs` has a row for each token."""
 
     inputs: Tensor
     weight: Tensor
     bias: Tensor | None
+    divide: Divide | None = None
 
 
 @attrs.frozen(eq=False)
@@ -42,8 +64,24 @@ class Formula:
 
 def reduce_in_chunks(formula: Formula, per_token: PerToken, *, summed: bool) -> Tensor:
     """Return `per_token` of the formula's logits, or its sum, with gradients and in fp32."""
+    first = next(iter(formula.products.values()))
+    share = first.divide(len(first.inputs)) if first.divide else None
+    if share is None:
+        return _reduce(formula, per_token, summed)
+    products = {key: p._replace(inputs=share.take(p.inputs)) for key, p in formula.products.items()}
+    start = share.start
+
+    def per_own_token(logits: Tensor, rows: slice) -> Tensor:
+        return per_token(logits, slice(start + rows.start, start + rows.start + len(logits)))
+
+    own = _reduce(attrs.evolve(formula, products=products), per_own_token, summed)
+    return share.total(own) if summed else share.join(own)
+
+
+def _reduce(formula: Formula, per_token: PerToken, summed: bool) -> Tensor:
     keys, compute = (*formula.products, *formula.operands), formula.compute
-    tensors = [*itertools.chain(*formula.products.values()), *formula.operands.values()]
+    factors = (product[:3] for product in formula.products.values())
+    tensors = [*itertools.chain(*factors), *formula.operands.values()]
     chunks = _Chunks(
         len(formula.products),
         lambda values, rows: per_token(compute(dict(zip(keys, values, strict=True))), rows),
@@ -92,7 +130,7 @@ class _Reduction(torch.autograd.Function):
 
 @attrs.frozen
 class _Chunks:
-    """Passes over `tensors`, which are the fields of so many `products` and then the operands."""
+    """Passes over `tensors`, which are the tensors of so many `products` and then the operands."""
 
     products: int
     #: From a chunk's products and the operands to a number for each token.

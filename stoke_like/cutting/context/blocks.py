@@ -1,0 +1,104 @@
+"""Finding the blocks whose sequence is cut, and calling one on this rank's positions.
+
+A block takes and returns whole tensors. So the code between blocks, hooks on them and the hidden
+states that a model collects are as in one process.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoke_like.cutting.context.layout import Layout, with_mean_gradient
+from stoke_like.cutting.context.part import Context, Part, as_part, like, whole
+from stoke_like.model.blocks import repeated_blocks
+from stoke_like.model.precompiled import unwrapped
+from stoke_like.pretrained.experts import fused_experts
+from stoke_like.runtime.nests import map_tensors, tensors_in
+from stoke_like.runtime.patching import replace
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def blocks_to_cut(module: nn.Module) -> dict[str, nn.Module]:
+    """The repeated blocks, and the others of a ModuleList, which may hold one or several kinds."""
+    repeated, found = set(repeated_blocks(module).values()), dict[nn.Module, str]()
+
+    def search(parent: nn.Module, prefix: str) -> None:
+        for name, child in parent.named_children():
+            inner = unwrapped(child)
+            is_block = child in repeated or isinstance(parent, nn.ModuleList)
+            has_code = type(inner).forward is not nn.Module.forward
+            if is_block and has_code and any(_have_parameters(inner.children())):
+                found.setdefault(inner, prefix + name)
+            else:
+                search(child, f"{prefix}{name}.")
+
+    search(module, "")
+    return {name: block for block, name in found.items()}
+
+
+def _have_parameters(layers: Iterator[nn.Module]) -> Iterator[bool]:
+    return (next(layer.parameters(), None) is not None for layer in layers)
+
+
+def hidden_states(arguments: Arguments) -> Tensor | None:
+    """A block's first floating-point argument, if it has a batch, a sequence and a width."""
+    first = next((t for t in tensors_in(arguments) if t.is_floating_point()), None)
+    if first is None or first.is_nested or first.ndim != 3 or not first.numel():
+        return None
+    return first
+
+
+def call_cut(
+    forward: Callable[..., Any], arguments: Arguments, layout: Layout, context: Context
+) -> Any:
+    """Call a block's forward with its hidden states cut, and return its whole output."""
+    hidden = hidden_states(arguments)
+    assert hidden is not None
+    entered: dict[int, Tensor] = {id(hidden): as_part(layout.take(whole(hidden)), layout, context)}
+
+    def enter(item: Any) -> Any:
+        """Lists, dicts and objects stay the caller's own, since a block may write to them."""
+        if type(item) is tuple:
+            return tuple(map(enter, item))
+        if not isinstance(item, Tensor):
+            holds_hidden = any(tensor is hidden for tensor in tensors_in(item))
+            return map_tensors(enter, item) if holds_hidden else item
+        if id(item) not in entered and item.requires_grad and not isinstance(item, Part):
+            entered[id(item)] = with_mean_gradient(item, layout.ranks)
+        return entered.get(id(item), item)
+
+    args, kwargs = arguments
+    return with_whole_tensors(forward(*enter(args), **{k: enter(v) for k, v in kwargs.items()}))
+
+
+def with_whole_tensors(nest: Any) -> Any:
+    """`nest` with its parts gathered, or itself if it has none."""
+    parts = {id(tensor): tensor for tensor in tensors_in(nest) if isinstance(tensor, Part)}
+    gathered = {key: whole(part) for key, part in parts.items()}
+    return map_tensors(lambda t: gathered.get(id(t), t), nest) if parts else nest
+
+
+def keep_experts_local(module: nn.Module, undo: ExitStack) -> None:
+    """Let fused experts route this rank's tokens, which their sorting would otherwise gather."""
+    for experts in fused_experts(module):
+        replace(experts, "forward", _OnOwnTokens(experts.forward), undo)
+
+
+class _OnOwnTokens:
+    """The forward of a layer that takes and returns a row for each token, each on its own."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self.__wrapped__ = forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tensors = list(tensors_in((args, kwargs)))
+        layouts = {tensor.layout_ if isinstance(tensor, Part) else None for tensor in tensors}
+        layout = layouts.pop() if len(layouts) == 1 else None
+        if layout is None or layout.dim or all(map(torch.is_floating_point, tensors)):
+            return self.__wrapped__(*args, **kwargs)
+        args, kwargs = map_tensors(lambda tensor: tensor.as_subclass(Tensor), (args, kwargs))
+        return like(tensors[0], self.__wrapped__(*args, **kwargs))
