@@ -7,6 +7,7 @@ written. Everything after the script's name goes to the script.
 
   stoke-like verify train.py
   stoke-like verify --backends ddp,deepspeed-zero3 --steps 10 -n 4 train.py --lr 0.1
+  stoke-like verify --tensor-parallel 2 --context-parallel 2 train.py
 
 Exit status: 0 if all agree or differ for an expected cause such as dropout, 1 if one differs or
 crashes, 2 for bad usage.
@@ -20,9 +21,18 @@ import math
 import textwrap
 from typing import TYPE_CHECKING, Any
 
+import attrs
+
 from stoke_like.catalog import BACKENDS, PRECISIONS
-from stoke_like.cli._options import name_among, names_among, positive_number, whole_number
+from stoke_like.cli._options import (
+    add_cut_options,
+    name_among,
+    names_among,
+    positive_number,
+    whole_number,
+)
 from stoke_like.launcher.script import checked_command
+from stoke_like.launcher.sizes import sizes_problem
 from stoke_like.tools import display
 
 if TYPE_CHECKING:
@@ -45,13 +55,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--steps", type=whole_number(1), default=5, metavar="K", help="updates to make (default: 5)"
     )
-    add("-n", type=whole_number(1), metavar="N", help="ranks (default: 2, or 1 with a single GPU)")
+    add(
+        "-n",
+        type=whole_number(1),
+        metavar="N",
+        help="ranks (default: one group of a cut, or else 2, or 1 with a single GPU)",
+    )
     add(
         "--precision",
         type=name_among(PRECISIONS),
         metavar="P",
         help=f"{', '.join(PRECISIONS)} (default: the script's choice; fp32 is the sharpest check)",
     )
+    add_cut_options(parser, "the script's choice")
     add("--gpu", action="store_true", help="run on CUDA, one device per rank (default: the CPU)")
     add(
         "--tolerance",
@@ -80,17 +96,30 @@ def run(args: argparse.Namespace) -> int:
     from stoke_like.tools.verify.records import Task
     from stoke_like.tools.verify.verification import Verification
 
+    tensor, context = args.tensor_parallel, args.context_parallel
+    if args.n and (problem := sizes_problem(args.n, tensor, context)):
+        raise argparse.ArgumentError(None, problem)
+    group = (tensor or 1) * (context or 1)
     task = Task(
         command=checked_command(args.script, module=args.module),
         module=args.module,
         steps=args.steps,
-        ranks=_ranks(args.n, args.gpu),
+        ranks=_ranks(args.n or (group if group > 1 else None), args.gpu),
         precision=args.precision,
         gpu=args.gpu,
         timeout=min(args.timeout, 1e8),
+        tensor_parallel=tensor,
+        context_parallel=context,
     )
-    backends = _backends(args.backends, args.precision)
-    report = Verification(task, _announced_run, args.tolerance).run(backends)
+    backends = _backends(args.backends, args.precision, tensor or 1)
+    verification = Verification(task, _announced_run, args.tolerance)
+    if task.ranks % (group := verification.group_size):
+        if args.n:
+            problem = f"the script's cuts need groups of {group} ranks. Pass -n {group}."
+            raise argparse.ArgumentError(None, problem)
+        task = attrs.evolve(task, ranks=_ranks(group, args.gpu))
+        verification = Verification(task, _announced_run, args.tolerance)
+    report = verification.run(backends)
     # Settings that a backend cannot take are a failure only if that backend was asked for.
     bad = {"differs", "crashed", *(["refused"] if args.backends or not report.reference else [])}
     failed = [row.backend for row in report.rows if row.status in bad]
@@ -116,7 +145,7 @@ def _ranks(asked: int | None, gpu: bool) -> int:
     return asked or min(2, devices)
 
 
-def _backends(asked: list[str] | None, precision: str | None) -> list[str]:
+def _backends(asked: list[str] | None, precision: str | None, tensor: int) -> list[str]:
     """Return the backends that can run, and refuse one that was asked for and cannot."""
     from stoke_like.validation.machine import is_installed
 
@@ -128,6 +157,8 @@ def _backends(asked: list[str] | None, precision: str | None) -> list[str]:
             problem = f"{name} needs {info.library}. Run: {install}"
         elif precision and not PRECISIONS[precision].runs_on(BACKENDS[name]):
             problem = f"{precision} cannot run on {name}."
+        elif tensor > 1 and not info.cuts_tensors:
+            problem = f"--tensor-parallel {tensor} is not supported with {name}."
         else:
             usable.append(name)
         if problem and asked:

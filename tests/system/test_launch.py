@@ -108,6 +108,13 @@ def test_ranks_get_their_place_and_the_flags(flagged):
         assert {name: report["env"][name] for name in expected} == expected
 
 
+@pytest.mark.exhaustive
+def test_one_tensor_group_trains_without_a_backend():
+    flags = ["-n", 2, "--backend", "single", "--tensor-parallel", 2]
+    result = run([*LAUNCH, *flags, PROGRAMS / "verified_cut.py", "--plain"])
+    assert "MESH: data 1 x context 1 x tensor 2" in result.stdout
+
+
 def test_scripts_arguments_pass_untouched(flagged):
     assert [report["argv"] for report in flagged] == [AWKWARD, AWKWARD]
 

@@ -25,16 +25,21 @@ _SAMPLES, _OUTPUTS, _DEPTH = 256, 16, 7
 _PLAIN = (str, bytes, int, float, type(None))
 
 
-def _leaves(item: Any, around: tuple[int, ...] = ()) -> Iterator[Any]:
+def _leaves(item: Any, around: tuple[int, ...] = (), *, with_caches: bool = True) -> Iterator[Any]:
     """The tensors and plain values in anything, be it a key-value cache or a distribution.
 
     `around` has the ids of the objects that hold `item`.
     """
     if isinstance(item, _PLAIN) or (isinstance(item, Tensor) and is_dense(item)):
         yield item
-    elif len(around) < _DEPTH and id(item) not in around:
+    elif len(around) < _DEPTH and id(item) not in around and (with_caches or not _is_cache(item)):
         for part in _parts(item):
-            yield from _leaves(part, (*around, id(item)))
+            yield from _leaves(part, (*around, id(item)), with_caches=with_caches)
+
+
+def _is_cache(item: Any) -> bool:
+    """Whether this is one of transformers' key-value caches."""
+    return any(kind.__name__ == "Cache" for kind in type(item).__mro__)
 
 
 def _parts(item: Any) -> Iterable[Any]:
@@ -83,9 +88,10 @@ def before_call(of: str, layer: nn.Module, arguments: Any) -> Evaluation:
     return Evaluation(of=of, key=key, size=size, samples=samples)
 
 
-def after_call(evaluation: Evaluation, output: Any) -> None:
-    """Add what the call has returned."""
-    for tensor in islice((t for t in _leaves(output) if isinstance(t, Tensor)), _OUTPUTS):
+def after_call(evaluation: Evaluation, output: Any, *, with_caches: bool = True) -> None:
+    """Add what the call has returned. Under a cut, a cache has only this rank's heads."""
+    leaves = _leaves(output, with_caches=with_caches)
+    for tensor in islice((t for t in leaves if isinstance(t, Tensor)), _OUTPUTS):
         by_sample = tensor.ndim > 0 and len(tensor) == evaluation.size > 0
         evaluation.outputs.append(values_of(tensor, by_sample=by_sample))
 

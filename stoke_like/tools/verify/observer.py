@@ -3,7 +3,7 @@
 import contextlib
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from stoke_like.model.widening import SIXTEEN_BITS
-from stoke_like.parallel.parameters import ParameterEntry
 from stoke_like.stoke import Stoke
 from stoke_like.tools.verify.evaluations import after_call, before_call
 from stoke_like.tools.verify.exact_steps import WithoutRounding
 from stoke_like.tools.verify.records import Evaluation, History, Snapshot
-from stoke_like.tools.verify.sketches import is_dense, moments, sketch, values_of
+from stoke_like.tools.verify.sketches import is_dense, moments, sketch, sketch_of_piece, values_of
 from stoke_like.training.combined_optimizer import members_of
 from stoke_like.training.optimizer_probe import is_known_elementwise
 from stoke_like.training.update import Signal, StepResult, UpdateHook
@@ -63,28 +62,36 @@ def random_mark() -> int:
 class Observer(UpdateHook):
     """Fills in the `history` of one Stoke for its first `steps` updates.
 
-    It calls `updated` after each update, applied or not.
+    It calls `updated` after each update, applied or not. `is_cut` says whether the script has a cut
+    in any of the runs that are compared.
     """
 
-    def __init__(self, stoke: Stoke, clock: Clock, steps: int, updated: Callable[[], None]) -> None:
+    def __init__(
+        self, stoke: Stoke, clock: Clock, steps: int, updated: Callable[[], None], *, is_cut: bool
+    ) -> None:
+        self._is_cut = is_cut
         self._updated = updated
         self._run = run = stoke._run
         self._clock = clock
         self._steps = steps
         self._data = moments(())
-        self._noisy: dict[str, dict[tuple[int, int], int]] = {}
+        self._noisy: dict[str, dict[Hashable, int]] = {}
         self._rates: list[float] = []
         self._skipped = 0
         self._around_step = contextlib.ExitStack()
         self._exact: WithoutRounding | None = None
         #: The calls under way, outermost first. The one being recorded has its random state.
         self._calls: list[tuple[Evaluation, int] | None] = []
+        #: The parameters of which this rank has elements that count.
+        self._held = {
+            n for n, entry in run.uncut.items() if entry.shard.size and not entry.is_repeat
+        }
         self.updates = 0
         tensors = [*run.module.parameters(), *run.module.buffers()]
         self.history = History(
             model=type(run.module).__name__,
             precision=stoke.precision,
-            sizes={name: entry.shape.numel() for name, entry in run.table.items()},
+            sizes={name: entry.shape.numel() for name, entry in run.uncut.items()},
             traits=_traits(stoke),
             has_16_bits=run.precision.low is not None
             or any(tensor.dtype in SIXTEEN_BITS for tensor in tensors),
@@ -128,7 +135,7 @@ class Observer(UpdateHook):
             evaluation, mark = call
             with self._clock.stopped():
                 evaluation.drew_numbers = mark != random_mark()
-                after_call(evaluation, output)
+                after_call(evaluation, output, with_caches=not self._is_cut)
             if evaluation.outputs:
                 self.history.snapshots[-1].evaluations.append(evaluation)
 
@@ -162,7 +169,8 @@ class Observer(UpdateHook):
             self.history.traits.add("unrounded")
 
     def _count_noise(self) -> None:
-        shards = {name: entry.shard for name, entry in self._run.table.items()}
+        table = self._run.uncut
+        shards = {name: entry.shard for name, entry in table.items()}
         gradients = {
             name: gradient.coalesce().values() if gradient.is_sparse else gradient
             for name, shard in shards.items()
@@ -172,19 +180,20 @@ class Observer(UpdateHook):
         typical = (squares / max(1, sum(g.numel() for g in gradients.values()))) ** 0.5
         floor = typical * (_NOISE if self._run.precision.low is None else _LOW_NOISE)
         for name, gradient in gradients.items():
-            count = int(((gradient.abs() < floor) & (gradient != 0)).sum())
-            self._noisy[name] = {next(shards[name].region.spans()): count}
+            if not table[name].is_repeat:
+                count = int(((gradient.abs() < floor) & (gradient != 0)).sum())
+                self._noisy[name] = {shards[name].region: count}
 
-    def _averages(self) -> dict[str, dict[tuple[int, int], Tensor]]:
+    def _averages(self) -> dict[str, dict[Hashable, Tensor]]:
         """Sketch the weight averages, which are compared like further parameters."""
         found = {}
         for index, shards in enumerate(self._run.averages.added):
             for entry, values in shards.values.items():
                 name = f"average {index} of {entry.name}"
-                self.history.sizes[name] = entry.shape.numel()
-                if not entry.shard.size:
+                self.history.sizes[name] = self.history.sizes[entry.name]
+                if entry.name not in self._held:
                     continue
-                found[name] = _sketches(entry, values)
+                found[name] = self._sketch(entry.name, values)
                 self._noisy[name] = self._noisy.get(entry.name, {})
                 # Until it was added, an average counts as the weights.
                 for snapshot in self.history.snapshots:
@@ -192,10 +201,11 @@ class Observer(UpdateHook):
         return found
 
     def _snapshot(self, seconds: float) -> None:
+        table = self._run.uncut
         weights = {
-            name: _sketches(entry, entry.shard.master)
-            for name, entry in self._run.table.items()
-            if entry.shard.size
+            name: self._sketch(name, entry.shard.master)
+            for name, entry in table.items()
+            if name in self._held
         }
         weights |= self._averages()
         buffers = {
@@ -215,13 +225,12 @@ class Observer(UpdateHook):
             )
         )
 
-
-def _sketches(entry: ParameterEntry, values: Tensor) -> dict[tuple[int, int], Tensor]:
-    """The sketch of each span that this rank holds of a parameter, or of its average."""
-    return {
-        (start, part.numel()): sketch(part, start, entry.shape.numel())
-        for start, part in entry.shard.region.split(values)
-    }
+    def _sketch(self, name: str, values: Tensor) -> dict[Hashable, Tensor]:
+        """The sketch of what this rank holds of a parameter, or of its average, by its region."""
+        region, whole = self._run.uncut[name].shard.region, self.history.sizes[name]
+        if self._run.table[name].piece is not None:
+            return {region: sketch_of_piece(values, region, whole)}
+        return {region: sketch(values, next(region.spans()).start, whole)}
 
 
 def _drops(layer: nn.Module) -> bool:

@@ -5,9 +5,7 @@ imports or subclasses `Stoke`. Updates and batches reach it through hooks.
 """
 
 import contextlib
-import copy
 import hashlib
-import inspect
 import os
 import random
 import sys
@@ -21,16 +19,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoke_like.configs import DeepspeedConfig
 from stoke_like.data import Batch, current_batch
 from stoke_like.data.in_hand import IN_HAND
 from stoke_like.runtime.patching import intercept
-from stoke_like.status.stoke_status import status_from_arguments
 from stoke_like.stoke import Stoke
 from stoke_like.tools.verify.ending import Ending
 from stoke_like.tools.verify.evaluations import THE_AVERAGE, THE_MODEL, watching_layers
 from stoke_like.tools.verify.observer import Clock, Observer, random_mark
-from stoke_like.tools.verify.records import Record, Task
+from stoke_like.tools.verify.records import Record
 from stoke_like.tools.verify.sketches import moments
 from stoke_like.utils import seed_everything
 
@@ -51,42 +47,6 @@ def pin_randomness() -> None:
     for owner, name in [(np.random, "default_rng"), (np.random, "seed"), (random, "seed")]:
         intercept(owner, name, seeded)
     intercept(torch, "seed", lambda _: torch.manual_seed(entropy.getrandbits(32)).initial_seed())
-
-
-def force_settings(task: Task) -> None:
-    """Drop the script's choice of backend and device, which the launcher's variables replace."""
-
-    def construct(original: Any, *args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(original).bind(*args, **kwargs)
-        call.apply_defaults()
-        given = call.arguments
-        given |= {"backend": None, "distributed": None, "gpu": False}
-        given |= {name: False for name in given if name.startswith("fairscale_")}
-        if task.precision:
-            given |= {"precision": None, "fp16": None}
-        if isinstance(given["configs"], (list, tuple)):
-            given["configs"] = [_without_stage(config) for config in given["configs"]]
-        if task.processes != task.ranks:
-            asked = status_from_arguments(given)
-            if task.mode == "widen":
-                given["batch_size_per_device"] = asked.batch_size * task.ranks
-            elif asked.global_batch_size is None:
-                given["grad_accum_steps"] = asked.grad_accum * task.ranks
-        original(**given)
-
-    def widen_loader(original: Any, *args: Any, batch_size: Any = None, **kwargs: Any) -> Any:
-        return original(*args, batch_size=batch_size and batch_size * task.ranks, **kwargs)
-
-    intercept(Stoke, "__init__", construct)
-    if task.processes != task.ranks and task.mode == "widen":
-        intercept(Stoke, "DataLoader", widen_loader)
-
-
-def _without_stage(config: object) -> object:
-    if isinstance(config, DeepspeedConfig):
-        config = copy.deepcopy(config)
-        config.zero_optimization.stage = 0
-    return config
 
 
 def withhold_files(record: Record, scratch: Path) -> None:
@@ -151,7 +111,8 @@ class Watch:
         self._finish_if_ending()
         original(stoke, *args, **kwargs)
         with self._clock.stopped():
-            observer = Observer(stoke, self._clock, self._steps, self._end_if_done)
+            is_cut = self._record.group_size > 1
+            observer = Observer(stoke, self._clock, self._steps, self._end_if_done, is_cut=is_cut)
         self._observers[stoke._run] = observer
         self._record.histories.append(observer.history)
 

@@ -1,5 +1,6 @@
 """What a run is asked to do, and what it leaves behind."""
 
+from collections.abc import Hashable
 from typing import Literal
 
 import attrs
@@ -17,11 +18,14 @@ class Task:
     command: list[str]
     module: bool
     steps: int
-    #: The ranks of the distributed runs, whose windows a single process plays too.
+    #: The ranks of the distributed runs. A single process plays the windows of their data ranks.
     ranks: int
     precision: str | None
     gpu: bool
     timeout: float
+    #: The sizes of the cuts in the distributed runs. None leaves one to the script.
+    tensor_parallel: int | None = None
+    context_parallel: int | None = None
     #: The task's backend, and the mode that applies if that is `single`.
     backend: str = "single"
     mode: SingleProcessMode = "accumulate"
@@ -74,10 +78,10 @@ class Evaluation:
 class Snapshot:
     """The state of one Stoke after an update, or before its first."""
 
-    #: For each parameter, the sketch of each span of its elements, by (start, size).
-    weights: dict[str, dict[tuple[int, int], Tensor]]
-    #: For each parameter and span, how many elements had a gradient that was only rounding.
-    noisy: dict[str, dict[tuple[int, int], int]] = attrs.Factory(dict)
+    #: For each parameter, the sketch of each region of its elements.
+    weights: dict[str, dict[Hashable, Tensor]]
+    #: For each parameter and region, how many elements had a gradient that was only rounding.
+    noisy: dict[str, dict[Hashable, int]] = attrs.Factory(dict)
     #: The number of values that the window trained on, and sums over them.
     data: Tensor
     rates: list[float] = attrs.Factory(list)
@@ -91,7 +95,7 @@ class Snapshot:
     is_partial: bool = False
 
     def sketch(self, name: str) -> Tensor:
-        """Return the sketch of a whole parameter, which is the sum of those of its spans."""
+        """Return the sketch of a whole parameter, which is the sum of those of its regions."""
         first, *others = self.weights[name].values()
         return sum(others, first)
 
@@ -125,6 +129,8 @@ class Record:
     #: The checkpoint calls that were kept from the user's files.
     withheld: set[str] = attrs.Factory(set)
     peak_bytes: int = 0
+    #: What the number of ranks must be a multiple of, for the cuts of all its Stokes.
+    group_size: int = 1
     #: Whether the script came to its own end.
     ended: bool = False
     error: str = ""
@@ -146,7 +152,7 @@ class Record:
                 snapshot.is_partial |= part.is_partial
                 for name, values in part.buffers.items():
                     snapshot.buffers.setdefault(name, []).extend(values)
-                for name, spans in part.weights.items():
-                    snapshot.weights[name] = spans | snapshot.weights.get(name, {})
+                for name, regions in part.weights.items():
+                    snapshot.weights[name] = regions | snapshot.weights.get(name, {})
                 for name, counts in part.noisy.items():
                     snapshot.noisy[name] = counts | snapshot.noisy.get(name, {})

@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from stoke_like import launcher
+from stoke_like.catalog import CUT_VARIABLES
 from stoke_like.launcher.calls import Outcome, call_on_ranks
 from stoke_like.tools.verify.records import Record, Task
 from stoke_like.tools.verify.watched_script import watch_script
@@ -16,6 +17,8 @@ def run_task(task: Task) -> Record:
     """Run the script on the task's ranks, and return one record for all of them."""
     environment = {"STOKE_BACKEND": task.backend, "STOKE_GPU": str(int(task.gpu))}
     environment |= {"STOKE_PRECISION": task.precision} if task.precision else {}
+    sizes = {variable: getattr(task, name) for name, variable in CUT_VARIABLES.items()}
+    environment |= {variable: str(size) for variable, size in sizes.items() if size}
     # A vocabulary built from a set would otherwise have another order in each process.
     environment["PYTHONHASHSEED"] = "0"
     call = partial(watch_script, task=task)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoke_like.parallel.regions import Region
 from stoke_like.runtime.nests import tensors_in
 from stoke_like.tools.verify.records import Values
 
@@ -25,22 +26,43 @@ def sketch(values: Tensor, start: int, whole: int) -> Tensor:
     """
     flat = values.detach().reshape(-1)
     width = min(whole, _WIDTH)
-    rows = math.ceil(whole / width)
-    generator = torch.Generator().manual_seed(0)
-    draws = torch.rand(rows, generator=generator, dtype=torch.float64, device="cpu") - 0.5
-    # Of about one size, but no two alike: equal changes to two rows must not cancel.
-    factors = (draws.sign() * 0.75 + draws if rows > 1 else torch.ones_like(draws)).to(flat.device)
+    factors = _factors(whole).to(flat.device)
     total = factors.new_zeros(width)
     end = start + len(flat)
     for row in range(start // width, math.ceil(end / width), _ROWS_AT_ONCE):
         some = factors[row : row + _ROWS_AT_ONCE]
         block, origin = factors.new_zeros(len(some) * width), row * width
         first, last = max(start, origin), min(end, origin + len(block))
-        part = flat[first - start : last - start]
-        # Complex weights are folded onto the real line.
-        block[first - origin : last - origin] = part.real + part.imag if part.is_complex() else part
+        block[first - origin : last - origin] = _real(flat[first - start : last - start])
         total += some @ block.view(-1, width)
     return total.cpu()
+
+
+def sketch_of_piece(values: Tensor, region: Region, whole: int) -> Tensor:
+    """The share in that same sketch of a region of a piece, which may have a span in every row."""
+    flat = values.detach().reshape(-1)
+    width = min(whole, _WIDTH)
+    factors = _factors(whole).to(flat.device)
+    total = factors.new_zeros(width)
+    for first in range(0, len(flat), _ROWS_AT_ONCE * _WIDTH):
+        part = flat[first : first + _ROWS_AT_ONCE * _WIDTH]
+        places = region.positions(torch.arange(first, first + len(part), device=flat.device))
+        total.index_add_(0, places % width, factors[places // width] * _real(part))
+    return total.cpu()
+
+
+def _factors(whole: int) -> Tensor:
+    """What each row is multiplied by, in the sketch of a parameter of `whole` elements."""
+    rows = math.ceil(whole / _WIDTH)
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.rand(rows, generator=generator, dtype=torch.float64, device="cpu") - 0.5
+    # Of about one size, but no two alike: equal changes to two rows must not cancel.
+    return draws.sign() * 0.75 + draws if rows > 1 else torch.ones_like(draws)
+
+
+def _real(values: Tensor) -> Tensor:
+    """The values, with complex ones folded onto the real line."""
+    return values.real + values.imag if values.is_complex() else values
 
 
 def moments(batch: Any) -> Tensor:
@@ -63,8 +85,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 def values_of(tensor: Tensor, *, by_sample: bool = False) -> Values:
     """Sketch a buffer or an output: as a whole, or with `by_sample` each row by itself."""
-    flat = tensor.detach()
-    flat = flat.real + flat.imag if flat.is_complex() else flat
+    flat = _real(tensor.detach())
     count = len(tensor) if by_sample else 1
     rows = flat.reshape(count, tensor.numel() // count).double()
     blanks = (~rows.isfinite()).sum(1)

@@ -1,8 +1,9 @@
 """Which runs to make, and which of them the others are held to.
 
 One process is the best reference, since it shares no code for communication with any backend. It
-first stands in for N ranks with N times as many micro-batches in a window. If no backend agrees
-with that, as when a scheduler is stepped for each batch, it takes micro-batches N times as large.
+cuts nothing, and first stands in for N data ranks with N times as many micro-batches in a window.
+If no backend agrees with that, as when a scheduler is stepped for each batch, it takes
+micro-batches N times as large.
 
 One process is not always a fair reference: ranks draw their own random numbers, and may choose
 their own data. Then the backends are held to one of themselves, under which those things are the
@@ -89,6 +90,11 @@ class Verification:
         self._mode: SingleProcessMode = "accumulate"
         #: Why one process is no fair reference.
         self._why_not_single: list[str] = []
+
+    @property
+    def group_size(self) -> int:
+        """What the number of ranks must be a multiple of, which takes a run to find out."""
+        return self._record("single").group_size
 
     def run(self, backends: Sequence[str]) -> Report:
         """Run the script on these backends and on what they need as a reference, and judge them."""
@@ -229,6 +235,12 @@ class Verification:
                 "; ".join(self._why_not_single) or f"it failed with {self._record('single').error}"
             )
             notes = [f"Reference: {reference.backend} on {ranks}. One process is not, since {why}."]
+        elif task.ranks == self.group_size > 1:
+            notes = ["Reference: one process with the uncut model."]
+        elif self.group_size > 1:
+            groups = counted(task.ranks // self.group_size, "data rank")
+            how = f"which plays the windows of {groups} as {_MODES[self._mode]}"
+            notes = [f"Reference: one process with the uncut model, {how}."]
         elif task.ranks > 1:
             how = _MODES[self._mode]
             notes = [f"Reference: one process, which plays the windows of {ranks} as {how}."]

@@ -16,6 +16,7 @@ from stoke_like.status import StatusError
 from stoke_like.tools.verify import patches
 from stoke_like.tools.verify.ending import Ending
 from stoke_like.tools.verify.records import Record, Task
+from stoke_like.tools.verify.settings import force_settings
 
 
 def watch_script(files: RankFiles, task: Task) -> Record:
@@ -33,7 +34,7 @@ def watch_script(files: RankFiles, task: Task) -> Record:
 
     ending = Ending(files, task, record, write)
     patches.pin_randomness()
-    patches.force_settings(task)
+    force_settings(task, record)
     patches.withhold_files(record, files.folder)
     patches.Watch(record, task.steps, ending).install()
     if task.gpu:

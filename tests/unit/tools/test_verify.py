@@ -9,8 +9,9 @@ from torch.testing import assert_close
 
 from stoke_like.catalog import BACKENDS, BackendInfo
 from stoke_like.cli import main
+from stoke_like.parallel.regions import Piece, Region, Span
 from stoke_like.tools.verify.records import History, Record, Snapshot, Task
-from stoke_like.tools.verify.sketches import sketch
+from stoke_like.tools.verify.sketches import sketch, sketch_of_piece
 from stoke_like.tools.verify.verification import Verification
 
 SCRIPT = str(PROGRAMS / "verified.py")
@@ -49,6 +50,19 @@ def test_sketches_of_shards_add_up_and_keep_lengths():
     assert_close(parts, sketch(whole, 0, len(whole)))
     assert float(parts.norm()) == pytest.approx(float(whole.norm()), rel=0.1)
     assert sketch(torch.ones(1), 654_321, len(whole)).norm() >= 0.75
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_sketches_of_sharded_pieces_add_up_to_the_uncut_parameters(dim):
+    whole = torch.randn(1301, 1301, generator=torch.Generator().manual_seed(0))
+    total = 0
+    # Two fused sections, of an odd width.
+    for kept in [(Span(0, 326), Span(651, 325)), (Span(326, 325), Span(976, 325))]:
+        piece = Piece(tuple(whole.shape), dim, kept)
+        size = piece.own_shape.numel()
+        for region in (Region(0, 777).within(piece), Region(777, size - 777).within(piece)):
+            total += sketch_of_piece(region.read(whole), region, whole.numel())
+    assert_close(total, sketch(whole, 0, whole.numel()))
 
 
 def record(step=1.0, *, traits=(), rate=0.1, data=1.0, noisy=0, updates=2):
