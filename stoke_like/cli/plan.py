@@ -6,6 +6,7 @@ buckets. Activations are not counted. Nothing is trained, and no backend has to 
   stoke-like plan --parameters 7.5e9 --world-size 64 --memory 80GB
   stoke-like plan my_project.models:build --world-size 8 --precision fp32
   stoke-like plan HuggingFaceTB/SmolLM2-135M --world-size 2
+  stoke-like plan models/llama --world-size 16 --tensor-parallel 4
 """
 
 from __future__ import annotations
@@ -17,7 +18,14 @@ import re
 from typing import Any
 
 from stoke_like.catalog import PRECISIONS
-from stoke_like.cli._options import byte_size, large_count, name_among, whole_number
+from stoke_like.cli._options import (
+    add_cut_options,
+    byte_size,
+    large_count,
+    name_among,
+    whole_number,
+)
+from stoke_like.launcher.sizes import sizes_problem
 from stoke_like.tools import display
 from stoke_like.tools.plan.choice import plan
 from stoke_like.tools.plan.job import ASSUMED_BLOCKS, OPTIMIZERS, Job, Model
@@ -51,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="ranks (default: 8)",
     )
+    add_cut_options(parser, "1")
     add(
         "--precision",
         type=name_among(PRECISIONS),
@@ -91,9 +100,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print the plan, and return the exit status."""
-    model = _built(args.factory) if args.factory else Model.of_count(args.parameters)
+    tensor, context = args.tensor_parallel or 1, args.context_parallel or 1
+    if problem := sizes_problem(args.world_size, tensor, context):
+        raise argparse.ArgumentError(None, problem)
+    if args.factory:
+        model = _built(args.factory, tensor, context)
+    else:
+        model = Model.of_count(args.parameters, tensor)
     settings = args.precision, args.optimizer, args.grad_accum_steps, args.averages
-    job = Job(model, args.world_size, *settings)
+    job = Job(model, args.world_size // tensor, *settings, tensor, context)
     rows = plan(job, args.memory)
     if args.json:
         print(json.dumps(rows, indent=2))
@@ -102,22 +117,22 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _built(reference: str) -> Model:
+def _built(reference: str, tensor: int, context: int) -> Model:
     from stoke_like.tools.plan.factory import build
 
     try:
-        return build(reference)
+        return build(reference, tensor, context)
     except ValueError as error:
         raise argparse.ArgumentError(None, str(error)) from None
 
 
 def _show(job: Job, rows: dict[str, dict[str, Any]], memory: int | None) -> None:
-    model = job.model
+    model = job.model.uncut or job.model
     frozen = f" ({model.trainable:,} trainable)" if model.frozen else ""
     optimizer = "no optimizer" if job.optimizer == "none" else job.optimizer
     averages = f" and {display.counted(job.averages, 'average')}" if job.averages else ""
     display.paragraph(
-        f"{model.total:,} parameters{frozen} on {display.counted(job.ranks, 'rank')}, in "
+        f"{model.total:,} parameters{frozen} on {display.counted(job.world_size, 'rank')}, in "
         f"{job.precision}, with {optimizer}{averages}. All figures are for one rank."
     )
     print()
@@ -134,8 +149,32 @@ def _show(job: Job, rows: dict[str, dict[str, Any]], memory: int | None) -> None
     print("ideal: the ZeRO paper's formula. held: what this implementation keeps.")
     display.paragraph(f"peak: an estimate that adds gathered weights and messages{blocks}.")
     display.paragraph("Activations are not counted, nor is the device's own overhead.")
+    if job.is_cut:
+        print()
+        display.paragraph(_about_cuts(job, next(iter(rows.values()))["cut_bytes_per_token"]))
     print()
     display.paragraph(_advice(job, rows, memory))
+
+
+def _about_cuts(job: Job, sent_per_token: int | None) -> str:
+    model = job.model
+    mesh = f"data {job.ranks // job.context} x context {job.context} x tensor {job.tensor}"
+    sentences = [f"The mesh is {mesh}."]
+    if model.uncut:
+        assumed = "" if model.tensors else ", if all of them are cut"
+        sentences.append(f"A tensor rank has {model.total:,} of the parameters{assumed}.")
+    if job.context > 1:
+        sentences.append("A context cut saves activations, and none of the bytes above.")
+    if sent_per_token is None:
+        sentences.append(
+            "What the cuts send is not counted, and needs the model's layers and heads."
+        )
+    else:
+        sentences.append(
+            f"Beside sent/update, the blocks send about {display.size(sent_per_token)} for each "
+            "token of a micro-batch."
+        )
+    return " ".join(sentences)
 
 
 def _advice(job: Job, rows: dict[str, dict[str, Any]], memory: int | None) -> str:
@@ -147,7 +186,7 @@ def _advice(job: Job, rows: dict[str, dict[str, Any]], memory: int | None) -> st
                 f"Recommended: {name}, the least sharded that fits in {display.size(memory)}. It "
                 f"leaves {display.size(memory - row['peak_bytes'])} for activations."
             )
-    usable = [name for name, row in rows.items() if row["ranks"] == job.ranks]
+    usable = [name for name, row in rows.items() if row["ranks"] == job.world_size]
     least = min(usable, key=lambda name: rows[name]["peak_bytes"])
     return (
         f"No backend fits in {display.size(memory)}. The smallest is {least}, at "

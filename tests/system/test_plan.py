@@ -10,6 +10,7 @@ import weakref
 
 import pytest
 import torch
+from contract.language_models import language_model
 from harness.ranks import forked
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,7 +23,7 @@ from stoke_like.tools.plan.factory import sizes_of
 from stoke_like.tools.plan.job import Job
 
 DISTRIBUTED = [name for name in COSTS if name != "single"]
-# By number of ranks, each as backend:precision:optimizer:model.
+# By number of ranks, each as backend:precision:optimizer:model, and then any tensor size.
 REAL_RUNS = {
     2: [
         *(f"{name}:fp32:adam:plain" for name in DISTRIBUTED),
@@ -35,7 +36,12 @@ REAL_RUNS = {
         "ddp:fp32:sgd:mostly_frozen_bf16",
         "fsdp2:fp32:sgd:bf16_base",
     ],
-    4: [f"{name}:bf16:adam:plain" for name in DISTRIBUTED],
+    4: [
+        *(f"{name}:bf16:adam:plain" for name in DISTRIBUTED),
+        *(f"{name}:fp32:adam:pairs:2" for name in ("ddp", "deepspeed-zero2", "deepspeed-zero3")),
+        *(f"{name}:fp32:muon:pairs:2" for name in ("ddp", "fsdp2")),
+        "single:fp32:adam:pairs:4",
+    ],
 }
 OPTIMIZERS = {
     "adam": lambda model: torch.optim.Adam(model.parameters(), 1e-3),
@@ -75,7 +81,14 @@ def uneven():
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 4 * WIDTH))
 
 
-FACTORIES = {"plain": model, "half_frozen": half_frozen, "uneven": uneven}
+def pairs():
+    """Three of its four pairs of layers have a plan."""
+    module = nn.Sequential(*(model()[:2] for _ in range(4)))
+    module.tp_plan = {f"{i}.{j}": ("colwise", "rowwise")[j] for i in range(3) for j in range(2)}
+    return module
+
+
+FACTORIES = {"plain": model, "half_frozen": half_frozen, "uneven": uneven, "pairs": pairs}
 FACTORIES |= {"mostly_frozen_bf16": mostly_frozen_bf16, "bf16_base": bf16_base}
 
 
@@ -101,9 +114,10 @@ class Census(TorchDispatchMode):
         return sum(storage.nbytes() for storage in self.storages)
 
 
-def measure(backend, precision, optimizer, factory):
+def measure(backend, precision, optimizer, factory, tensor=1):
     """What is held after an update's backward, and the most during an update."""
     options = {"backend": backend, "precision": precision, "verbose": False}
+    options["tensor_parallel"] = int(tensor)
     held, peaks = [], []
     with (
         Census() as census,
@@ -135,12 +149,52 @@ def test_bytes_are_what_a_rank_holds(ranks):
         measured, *_ = processes.call(measure_all, REAL_RUNS[ranks])
     planned = {}
     for case in REAL_RUNS[ranks]:
-        backend, precision, optimizer, factory = case.split(":")
+        backend, precision, optimizer, factory, *cut = case.split(":")
+        tensor = int(*cut or "1")
         with torch.device("meta"):
-            model = sizes_of(FACTORIES[factory]())
-        planned[case] = choice.plan(Job(model, ranks, precision, optimizer), None)[backend]
+            model = sizes_of(FACTORIES[factory](), tensor)
+        job = Job(model, ranks // tensor, precision, optimizer, tensor=tensor)
+        planned[case] = choice.plan(job, None)[backend]
     held = {case: figures[0] for case, figures in measured.items()}
     assert {case: row["bytes"] for case, row in planned.items()} == pytest.approx(held, rel=0.1)
     # The measured peak has the optimizer's temporaries too, which are large for a large tensor.
     peaks = {case: figures[1] for case, figures in measured.items() if "uneven" not in case}
     assert {case: planned[case]["peak_bytes"] for case in peaks} == pytest.approx(peaks, rel=0.3)
+
+
+class Traffic(TorchDispatchMode):
+    """Counts the bytes that a rank of a pair sends, in sums and in exchanges."""
+
+    sent = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.c10d.allreduce_.default:
+            self.sent += sum(tensor.nbytes for tensor in args[0])
+        elif func is torch.ops.c10d.alltoall_base_.default:
+            self.sent += args[1].nbytes // 2
+        return func(*args, **(kwargs or {}))
+
+
+def sent_by_blocks(cut):
+    """The bytes that two blocks send for a token, as the difference between two models."""
+    sent = {}
+    for blocks in (1, 3):
+        torch.manual_seed(0)
+        module = language_model(num_hidden_layers=blocks)
+        with Stoke(module, OPTIMIZERS["sgd"], None, 1, 9, verbose=False, **{cut: 2}) as s:
+            for _ in range(4):  # The first forwards check the cut.
+                ids = torch.arange(32)[None]
+                with Traffic() as traffic:
+                    s.backward(s.model(input_ids=ids, labels=ids, use_cache=False).loss)
+            sent[blocks] = traffic.sent
+    return (sent[3] - sent[1]) / 32
+
+
+@pytest.mark.exhaustive
+def test_the_cuts_send_what_is_planned_for_a_token():
+    with torch.device("meta"):
+        module = language_model()
+    with forked(2) as processes:
+        for cut, sizes in {"tensor_parallel": (2, 1), "context_parallel": (1, 2)}.items():
+            measured, _ = processes.call(sent_by_blocks, cut)
+            assert 4 * sizes_of(module, *sizes).sent_per_token == pytest.approx(measured, rel=0.05)

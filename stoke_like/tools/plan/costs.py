@@ -204,18 +204,19 @@ COSTS: dict[str, Callable[[Job], Cost]] = {
 _COSTS_BY_STAGE = (_replicated, _zero1, _zero2, _fsdp2)
 
 
-def _with_owners(cost: Cost, job: Job) -> Cost:
+def _with_owners(cost: Cost, job: Job, *, is_sharded: bool) -> Cost:
     """An owner keeps a copy of its tensors and all their state, and gets their whole gradients.
 
     For each update the weights and the gradients go to the owners, and the weights come back.
     """
-    owned, share = job.most_owned, job.whole_elements / job.ranks
-    messages = 2 * min(OWNER_BUCKET_BYTES, 4 * job.ring_share * owned)
+    share, owned = job.with_owners(is_sharded=is_sharded)
+    elsewhere = 1 - 1 / (job.world_size if is_sharded else job.tensor)
+    messages = 2 * min(OWNER_BUCKET_BYTES, 4 * elsewhere * owned)
     return replace(
         cost,
         optimizer=cost.optimizer + 4 * owned + WHOLE_STATE[job.optimizer] * (owned - share),
         transient=max(cost.transient, 4 * owned + messages),
-        sent=cost.sent + job.ring_share * (8 * share + 4 * owned),
+        sent=cost.sent + elsewhere * (8 * share + 4 * owned),
     )
 
 
@@ -226,5 +227,6 @@ def cost_of(backend: str, job: Job) -> Cost:
     if job.optimizer == "none":
         # ZeRO stage 3 makes room for its gradients at the start.
         return replace(cost, gradients=cost.gradients if function is _zero3 else 0, sent=0)
-    cuts_tensors = BACKENDS[backend].stage and function not in (_oss, _sddp)
-    return _with_owners(cost, job) if cuts_tensors and job.whole_elements else cost
+    is_sharded = BACKENDS[backend].stage > 0 and function not in (_oss, _sddp)
+    needs_owners = job.whole_elements and (is_sharded or job.tensor > 1)
+    return _with_owners(cost, job, is_sharded=is_sharded) if needs_owners else cost

@@ -6,6 +6,8 @@ import importlib
 import os
 import re
 import sys
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,16 @@ from torch import nn
 
 from stoke_like.backends.fsdp2.units import choose_units
 from stoke_like.configs import FSDP2Config
+from stoke_like.cutting.tensor.plan import plan_pieces
 from stoke_like.errors import StokeError
 from stoke_like.model.widening import SIXTEEN_BITS
+from stoke_like.parallel.regions import Piece
 from stoke_like.pretrained.loading import empty_model
+from stoke_like.tools.plan.activations import sent_per_token
 from stoke_like.tools.plan.job import Model
 
 
-def build(reference: str) -> Model:
+def build(reference: str, tensor: int = 1, context: int = 1) -> Model:
     """Measure a model that is built on the meta device. Raises ValueError if that fails.
 
     `reference` is `package.module:function` or `file.py:function`, or else a pretrained model's
@@ -28,7 +33,7 @@ def build(reference: str) -> Model:
     """
     if os.path.isdir(reference) or not re.fullmatch(r".+:[\w.]+", reference):
         try:
-            return sizes_of(empty_model(reference))
+            return sizes_of(empty_model(reference), tensor, context)
         except StokeError as error:
             raise ValueError(f"{error} A function is named as package.module:function.") from error
     where, _, name = reference.rpartition(":")
@@ -48,7 +53,7 @@ def build(reference: str) -> Model:
             ) from error
     if not isinstance(module, nn.Module):
         raise ValueError(f"{reference} returned {type(module).__name__}, not a torch.nn.Module.")
-    return sizes_of(module)
+    return sizes_of(module, tensor, context)
 
 
 def _import(where: str) -> Any:
@@ -57,28 +62,45 @@ def _import(where: str) -> Any:
     return importlib.import_module(Path(where).stem if is_file else where)
 
 
-def sizes_of(module: nn.Module) -> Model:
-    """Measure a module, with the blocks that FSDP2 would choose. Tied weights count once."""
+def sizes_of(module: nn.Module, tensor: int = 1, context: int = 1) -> Model:
+    """Measure a module, or with `tensor` above 1 the largest piece that its own plan leaves."""
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ValueError("the model has lazy parameters. Run one forward in the function.")
-    tensors = tuple(p.numel() for p in module.parameters() if p.requires_grad)
+    whole = _measured(module, {})
+    try:
+        pieces = plan_pieces(module, None, tensor) if tensor > 1 else {}
+    except StokeError as error:
+        raise ValueError(
+            f"{error} Here, a function gives a plan as its model's tp_plan."
+        ) from error
+    model = replace(_measured(module, pieces), uncut=whole) if pieces else whole
+    return replace(model, sent_per_token=sent_per_token(module, pieces, tensor, context))
+
+
+def _measured(module: nn.Module, pieces: Mapping[str, Piece]) -> Model:
+    """The sizes, with the blocks that FSDP2 would choose. Tied weights count once."""
+    size = {
+        p: (pieces[name].own_shape if name in pieces else p.shape).numel()
+        for name, p in module.named_parameters()
+    }
+    tensors = tuple(size[p] for p in module.parameters() if p.requires_grad)
     if not sum(tensors):
         raise ValueError("the model has no trainable parameter.")
     frozen = [p for p in module.parameters() if not p.requires_grad]
     units = choose_units(module, FSDP2Config()).values()
-    blocks = [sum(p.numel() for p in unit.parameters()) for unit in units]
+    blocks = [sum(size[p] for p in unit.parameters()) for unit in units]
     inside = {p for unit in units or [module] for p in unit.parameters()}
     return Model(
         trainable=sum(tensors),
         block=max(blocks, default=0),
-        root=sum(p.numel() for p in module.parameters()) - sum(blocks),
-        frozen=sum(p.numel() for p in frozen),
-        frozen_bytes=sum(p.numel() * p.element_size() for p in frozen),
-        frozen_bf16=sum(p.numel() for p in frozen if p.dtype == torch.bfloat16),
-        frozen_fp16=sum(p.numel() for p in frozen if p.dtype == torch.float16),
+        root=sum(size[p] for p in module.parameters()) - sum(blocks),
+        frozen=sum(size[p] for p in frozen),
+        frozen_bytes=sum(size[p] * p.element_size() for p in frozen),
+        frozen_bf16=sum(size[p] for p in frozen if p.dtype == torch.bfloat16),
+        frozen_fp16=sum(size[p] for p in frozen if p.dtype == torch.float16),
         trains_16_bits=any(
             p.requires_grad and p.dtype in SIXTEEN_BITS for p in module.parameters()
         ),
         tensors=tensors,
-        matrices=tuple(p.numel() for p in inside if p.requires_grad and p.ndim == 2),
+        matrices=tuple(size[p] for p in size if p in inside and p.requires_grad and p.ndim == 2),
     )

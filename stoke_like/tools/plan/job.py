@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from stoke_like.catalog import PRECISIONS
@@ -18,7 +18,10 @@ ASSUMED_BLOCKS = 32
 
 @dataclass(frozen=True)
 class Model:
-    """The sizes of a model, in elements unless the name says bytes."""
+    """The sizes of a model, in elements unless the name says bytes.
+
+    Under tensor parallelism they are those of the largest piece, which is what a backend sees.
+    """
 
     trainable: int
     #: The largest block that FSDP2 gathers, and what lies outside all blocks.
@@ -35,11 +38,16 @@ class Model:
     tensors: tuple[int, ...] = ()
     #: Those that Muon is for: the matrices in the blocks.
     matrices: tuple[int, ...] = ()
+    #: The model that this is a piece of.
+    uncut: "Model | None" = None
+    #: The elements that a rank sends within the blocks for each token. None where it is not known.
+    sent_per_token: float | None = None
 
     @classmethod
-    def of_count(cls, count: int) -> "Model":
-        """Describe a model of which only the number of parameters is known."""
-        return cls(count, count / ASSUMED_BLOCKS)
+    def of_count(cls, count: int, tensor: int = 1) -> "Model":
+        """Describe a model of which only the number of parameters is known. All of it is cut."""
+        own = -(-count // tensor)
+        return cls(own, own / ASSUMED_BLOCKS, uncut=cls.of_count(count) if tensor > 1 else None)
 
     @property
     def total(self) -> int:
@@ -52,12 +60,25 @@ class Job:
     """A model with the settings of the run that trains it."""
 
     model: Model
+    #: Those whose gradients the backend averages, of which each has a group of `tensor` ranks.
     ranks: int
     precision: str
     optimizer: str
     micro_batches: int = 1
     #: How many weight averages it keeps.
     averages: int = 0
+    tensor: int = 1
+    context: int = 1
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes."""
+        return self.ranks * self.tensor
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether some ranks share a batch."""
+        return self.tensor * self.context > 1
 
     @property
     def half_model(self) -> bool:
@@ -124,11 +145,19 @@ class Job:
         """The sizes of the tensors that each rank owns under Fairscale's OSS."""
         return _dealt(self.model.tensors, self.ranks)
 
-    @cached_property
-    def most_owned(self) -> float:
-        """The elements of the rank that owns most of `whole_tensors`."""
-        dealt = _dealt(sorted(self.whole_tensors, reverse=True), self.ranks)
-        return max(map(sum, dealt), default=self.whole_elements / self.ranks)
+    def with_owners(self, *, is_sharded: bool) -> tuple[float, float]:
+        """Of the `whole_tensors` that need an owner: a rank's share, and the most that one owns.
+
+        They need one if a cut divides them, or the backend, where it `is_sharded`.
+        """
+        shards = self.ranks if is_sharded else 1
+        uncut = replace(self, model=self.model.uncut or self.model).whole_tensors
+        if not uncut:
+            return self.whole_elements / shards, self.whole_elements / shards
+        pairs = zip(self.whole_tensors, uncut, strict=True)
+        divided = [(own, whole) for own, whole in pairs if is_sharded or own != whole]
+        dealt = _dealt(sorted((whole for _, whole in divided), reverse=True), shards * self.tensor)
+        return sum(own for own, _ in divided) / shards, max(map(sum, dealt), default=0)
 
 
 def _dealt(sizes: Sequence[int], ranks: int) -> list[list[int]]:

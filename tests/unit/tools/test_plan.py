@@ -104,3 +104,60 @@ def test_bad_usage(plan, capsys, words, text):
     with pytest.raises(SystemExit, match="2"):
         plan(*words)
     assert text in capsys.readouterr().err
+
+
+CUT_MODEL = """
+from torch import nn
+
+def unplanned():
+    return nn.Sequential(nn.Linear(8, 31), nn.GELU(), nn.Linear(31, 8))
+
+def build():
+    model = unplanned()
+    model.tp_plan = {"0": "colwise", "2": "rowwise"}
+    return model
+"""
+
+
+@pytest.fixture
+def cut_model(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "cut_model", raising=False)
+    (path := tmp_path / "cut_model.py").write_text(CUT_MODEL)
+    return path
+
+
+def test_a_tensor_cut_leaves_the_largest_piece_to_the_other_ranks(plan, cut_model):
+    rows = plan(f"{cut_model}:build", "-n", "6", "--tensor-parallel", "2", "--precision", "fp32")
+    piece = 16 * 8 + 16 + 8 * 16 + 8
+    assert set(rows) == {name for name, info in BACKENDS.items() if info.cuts_tensors}
+    assert (rows["single"]["ranks"], rows["single"]["bytes"]) == (2, 16 * piece)
+    assert (rows["fsdp2"]["ranks"], rows["fsdp2"]["bytes"]) == (6, round(16 * piece / 3))
+    assert rows["ddp"]["communicated_bytes"] == round(2 * 2 / 3 * 4 * piece)
+    # A sum of eight features in the forward, and one in the backward.
+    assert rows["ddp"]["cut_bytes_per_token"] == 2 * 8 * 4
+
+
+def test_a_count_is_cut_evenly(plan, capsys):
+    cut = [*FIGURE_1, "--memory", "80GB", "--tensor-parallel", "4"]
+    smaller = plan("--parameters", "1.875e9", "-n", "16", "--memory", "80GB")
+    rows = plan(*cut)
+    assert all(row["peak_bytes"] == smaller[name]["peak_bytes"] for name, row in rows.items())
+    assert rows["ddp"]["recommended"] and rows["ddp"]["cut_bytes_per_token"] is None
+    assert main(["plan", *cut]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "7,500,000,000 parameters on 64 ranks" in text
+    assert "data 16 x context 1 x tensor 4" in text
+
+
+def test_a_context_cut_saves_none_of_the_models_state(plan):
+    rows, uncut = plan(*FIGURE_1, "--context-parallel", "2"), plan(*FIGURE_1)
+    del uncut["single"]
+    assert rows == {name: row | {"cut_bytes_per_token": None} for name, row in uncut.items()}
+
+
+@pytest.mark.parametrize(("size", "message"), [("3", "groups of 3 ranks"), ("2", "tp_plan")])
+def test_a_cut_that_cannot_run_is_bad_usage(cut_model, monkeypatch, capsys, size, message):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", f"{cut_model}:unplanned", "--tensor-parallel", size])
+    assert message in capsys.readouterr().err
