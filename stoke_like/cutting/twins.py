@@ -1,123 +1,215 @@
-"""Twins of a block, on which a cut is compared with the uncut block before it trains.
+"""Twins: copies of a block with random weights, on which a cut can be tried without a trace.
 
-A twin has the block's code and none of its weights. It gets random ones for the comparison, so it
-does not matter if the real ones are zero, not yet read, or sharded.
+The block's own weights will not do. They may be sharded, cut or still unread, and a layer that
+starts at zero hides whatever goes wrong before it.
 """
 
 import contextlib
 import copy
+import functools
+import inspect
+import types
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
 
+from stoke_like.model.alterations import hook_tables
 from stoke_like.model.logit_chunks import saving_as_usual
+from stoke_like.model.precompiled import is_compile_wrapper
 from stoke_like.runtime.randomness import random_state, set_random_state
 
-#: The largest relative difference that is rounding, also in TF32. Wrong cuts are off by 0.1 or more.
+#: The largest relative difference that is rounding, also in TF32. Wrong cuts are off by far more.
 TOLERANCE = 5e-3
-_HOOK_TABLES = [name for name, value in vars(nn.Module()).items() if name.endswith("_hooks")]
+#: Each layer of a block, with its twin.
+Twins = dict[nn.Module, nn.Module]
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout)
+# How many objects deep an attribute is copied, so that a twin writes to no cache of the block's.
+_DEPTH = 3
 
 
-def weightless_twin(block: nn.Module, model: nn.Module) -> nn.Module:
-    """A copy of `block` with its parameters and buffers on the meta device.
+class Blueprint:
+    """A block's layers as they are now, without their weights and the script's hooks."""
 
-    It has none of the script's hooks. Where it refers to the rest of `model`, that is not copied.
-    """
-    memo: dict[int, Any] = {id(layer): layer for layer in model.modules()}
-    for layer in block.modules():
-        memo.pop(id(layer), None)
-        for parameter in layer.parameters(recurse=False):
-            memo[id(parameter)] = nn.Parameter(_weightless(parameter), requires_grad=False)
-        for buffer in layer.buffers(recurse=False):
-            memo[id(buffer)] = _weightless(buffer)
-        for value in vars(layer).values():
-            if isinstance(value, Tensor):
-                memo.setdefault(id(value), value.detach())
-        for table in filter(None, map(vars(layer).get, _HOOK_TABLES)):
-            memo[id(table)] = OrderedDict()
-    twin = copy.deepcopy(block, memo)
-    for layer in block.modules():
-        # By these, weight norm and pruning compute a layer's weight.
-        for key, hook in layer._forward_pre_hooks.items():
-            if type(hook).__module__.startswith("torch.nn.utils."):
-                memo[id(layer)]._forward_pre_hooks[key] = copy.deepcopy(hook, memo)
-    return twin
+    def __init__(self, block: nn.Module) -> None:
+        self._block = block
+        # A TorchScript module keeps its state in C++, where only its own methods can copy it.
+        self._scripts = {m: copy.deepcopy(m) for m in block.modules() if _is_script(m)}
+        self._layers = {m: (type(m), _attributes(m)) for m in block.modules() if not _is_script(m)}
+        self._keys = {
+            layer: {key: None if p is None else id(p) for key, p in layer._parameters.items()}
+            for layer in self._layers
+        }
+        self._forms = {
+            id(p): (p.shape, p.dtype, p.requires_grad, name.endswith("weight"))
+            for name, p in block.named_parameters()
+        }
+
+    def twin(self, device: torch.device) -> nn.Module:
+        """A new twin of the block in evaluation mode, in which all that can be is trainable."""
+        twin = self.build(device)[self._block].eval()
+        for parameter in twin.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
+        return twin
+
+    def build(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Twins:
+        """New twins. Their weights are the same at each call and on each rank."""
+        generator = torch.Generator().manual_seed(0)
+        made: dict[int | None, nn.Parameter | None] = {None: None}
+        for number, (shape, own_type, trainable, is_weight) in self._forms.items():
+            values = _random_weights(shape, is_weight, generator)
+            values = values.to(dtype) if own_type.is_floating_point else values.abs().to(own_type)
+            made[number] = nn.Parameter(values.to(device), trainable)
+        twins: Twins = {layer: object.__new__(kind) for layer, (kind, _) in self._layers.items()}
+        twins |= {layer: copy.deepcopy(m).to(device, dtype) for layer, m in self._scripts.items()}
+        for layer, (_, attributes) in self._layers.items():
+            own = vars(twins[layer])
+            own.update(_rebound(attributes, twins, _DEPTH), training=layer.training)
+            own["_parameters"] = {key: made[number] for key, number in self._keys[layer].items()}
+            own["_buffers"] = {k: _copied(b, device, dtype) for k, b in layer._buffers.items()}
+            if is_compile_wrapper(layer):
+                own["forward"] = twins[layer.get_submodule("_orig_mod")]
+        return twins
 
 
-def _weightless(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+def _is_script(layer: nn.Module) -> bool:
+    return isinstance(layer, torch.jit.ScriptModule)
 
 
-def filled(twin: nn.Module, block: nn.Module, device: torch.device) -> nn.Module:
-    """A copy of `twin` in fp32 and in evaluation mode, with the same random weights on all ranks.
+def _attributes(layer: nn.Module) -> dict[str, Any]:
+    own = vars(layer) | {name: OrderedDict() for name, _ in hook_tables(layer)}
+    own |= {"_parameters": {}, "_buffers": {}, "_compiled_call_impl": None}
+    # By these, weight norm and pruning compute a layer's weight.
+    for key, hook in layer._forward_pre_hooks.items():
+        if type(hook).__module__.startswith("torch.nn.utils."):
+            own["_forward_pre_hooks"][key] = hook
+    if own.get("gradient_checkpointing") is True:
+        own["gradient_checkpointing"] = False
+    if forward := own.pop("forward", None):
+        # What wraps a forward, such as another cut or a compiler, belongs to the original.
+        inner = inspect.unwrap(forward, stop=inspect.ismethod)
+        if inspect.isroutine(inner) or isinstance(inner, functools.partial):
+            own["forward"] = inner
+    return own
 
-    Each floating-point parameter is trainable. The buffers are copies of those that `block` has.
-    """
-    generator, memo = torch.Generator().manual_seed(0), {}
-    for parameter in twin.parameters():
-        values = torch.randn(
-            parameter.shape, generator=generator, dtype=torch.float32, device="cpu"
-        )
-        if not parameter.is_floating_point():
-            values = values.abs().to(parameter.dtype)
-        elif parameter.ndim > 1:
-            values /= max(*parameter.shape[-2:], 1) ** 0.5
-        else:
-            values = 0.5 + 0.3 * values
-        memo[id(parameter)] = nn.Parameter(values.to(device), values.is_floating_point())
-    real = dict(block.named_buffers(remove_duplicate=False))
-    for name, buffer in twin.named_buffers():
-        value = real.get(name, buffer)
-        value = torch.ones_like(value, device=device) if value.is_meta else value.detach()
-        dtype = torch.float32 if value.is_floating_point() else value.dtype
-        memo[id(buffer)] = value.to(device, dtype, copy=True)  # type: ignore[assignment]
-    inside = set(twin.modules())
-    for layer in inside:
-        for value in vars(layer).values():
-            for item in value if isinstance(value, (list, tuple)) else [value]:
-                if isinstance(item, nn.Module) and item not in inside:
-                    memo[id(item)] = item  # type: ignore[assignment]
-    return copy.deepcopy(twin, memo).eval()
+
+def _random_weights(shape: torch.Size, is_weight: bool, generator: torch.Generator) -> Tensor:
+    values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    if values.ndim < 2 or not values.numel():
+        return values.mul_(0.3).add_(float(is_weight))
+    # With rows of one size, a statistic of half the features would be close to that of all.
+    sizes = torch.linspace(0.5, 1.5, len(values), device="cpu") / values[0].numel() ** 0.5
+    return values.mul_(sizes.view(-1, *[1] * (values.ndim - 1)))
+
+
+def _copied(buffer: Tensor | None, device: torch.device, dtype: torch.dtype) -> Tensor | None:
+    if buffer is None:
+        return None
+    values = torch.ones_like(buffer, device=device) if buffer.is_meta else buffer.detach()
+    return values.to(device, dtype if buffer.is_floating_point() else buffer.dtype, copy=True)
+
+
+def _rebound(value: Any, twins: Twins, depth: int = 0) -> Any:
+    """An attribute for a twin, in which whatever leads to a layer leads to that layer's twin."""
+    if isinstance(value, nn.Module):
+        return twins.get(value, value)
+    if type(value) is Tensor:
+        return value.detach().clone()
+    if type(value) in (list, tuple, set):
+        return type(value)(_rebound(item, twins, depth) for item in value)
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, _rebound(item, twins, depth)) for key, item in value.items())
+    if depth and not (callable(value) or isinstance(value, Tensor)) and hasattr(value, "__dict__"):
+        with contextlib.suppress(TypeError):  # It cannot be copied, as a Python module cannot.
+            if (made := copy.copy(value)) is not value:
+                vars(made).update(_rebound(vars(value), twins, depth - 1))
+                return made
+    if inspect.ismethod(value):
+        return types.MethodType(value.__func__, _rebound(value.__self__, twins))
+    if type(value) is functools.partial:
+        function, args, keywords = _rebound((value.func, value.args, value.keywords), twins)
+        return functools.partial(function, *args, **keywords)
+    if inspect.isfunction(value) and value.__closure__:
+        cells = tuple(_rebound_cell(cell, twins) for cell in value.__closure__)
+        code, names = value.__code__, value.__globals__
+        closure = types.FunctionType(code, names, None, value.__defaults__, cells)
+        closure.__kwdefaults__ = value.__kwdefaults__
+        return closure
+    return value
+
+
+def _rebound_cell(cell: types.CellType, twins: Twins) -> types.CellType:
+    with contextlib.suppress(ValueError):  # The cell is empty.
+        if isinstance(cell.cell_contents, (nn.Module, types.MethodType)):
+            return types.CellType(_rebound(cell.cell_contents, twins))
+    return cell
 
 
 @contextlib.contextmanager
 def apart_from_the_run(device: torch.device) -> Iterator[None]:
-    """A context with gradients and without autocast, which leaves the random streams as they are."""
+    """A context for twins in the midst of a forward, in which autograd is on and nothing else.
+
+    Autocast, torch's modes and a checkpoint's hooks are off, and the random streams are put back.
+    """
     state = random_state(device)
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast(device.type, enabled=False),
-            saving_as_usual(),
-        ):
-            yield
-    finally:
-        set_random_state(state, device)
+    with contextlib.ExitStack() as stack:
+        stack.callback(set_random_state, state, device)
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(_pop_mode_temporarily())  # type: ignore[no-untyped-call]
+        stack.enter_context(_disable_current_modes())  # type: ignore[no-untyped-call]
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())  # type: ignore[no-untyped-call]
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(saving_as_usual())
+        yield
+
+
+class WithoutDropout(TorchFunctionMode):
+    """Switches dropout off, and leaves the rest of a layer's training mode as it is."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        if func is F.scaled_dot_product_attention:
+            if len(args) > 4:
+                args = (*args[:4], 0.0, *args[5:])
+            else:
+                kwargs = kwargs | {"dropout_p": 0.0}
+        return func(*args, **kwargs)
+
+
+def differences(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
+    """How far each tensor is from the expected one, relative to that one's size.
+
+    A gradient that is zero but for rounding, as a key's bias has, is measured against the others.
+    """
+    sizes = {name: _size(_finite(tensor)) for name, tensor in expected.items()}
+    floor = 1e-2 * sorted(sizes.values())[len(sizes) // 2] + 1e-12 if sizes else 1.0
+    gaps = dict.fromkeys(expected, float("inf"))
+    for name, tensor in expected.items():
+        if name in found and found[name].shape == tensor.shape:
+            gaps[name] = _size(_finite(found[name]) - _finite(tensor)) / max(sizes[name], floor)
+    return gaps
 
 
 def worst_difference(
     found: Mapping[str, Tensor], expected: Mapping[str, Tensor]
 ) -> tuple[str, float]:
-    """The name of the tensor that is the furthest from the expected one, and how far, relatively.
-
-    A gradient that is zero but for rounding, as a key's bias has, is measured against the others.
-    """
-    plain = {name: _finite(tensor) for name, tensor in expected.items()}
-    sizes = sorted(float(tensor.norm()) for tensor in plain.values())
-    floor = 1e-2 * sizes[len(sizes) // 2] + 1e-12 if sizes else 1.0
-    worst = "", 0.0
-    for name, tensor in plain.items():
-        if name not in found or found[name].shape != tensor.shape:
-            return name, float("inf")
-        gap = float((_finite(found[name]) - tensor).norm()) / max(float(tensor.norm()), floor)
-        worst = max(worst, (name, gap), key=lambda pair: pair[1])
-    return worst
+    """The name of the tensor that is the furthest from the expected one, and how far."""
+    return max(differences(found, expected).items(), key=lambda pair: pair[1], default=("", 0.0))
 
 
 def _finite(tensor: Tensor) -> Tensor:
     """Masks that blocks pass on hold infinities, or the lowest number that there is."""
-    return tensor.detach().float().nan_to_num(0.0).clamp(-1e9, 1e9)
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.detach().float().nan_to_num(0.0).clamp_(-1e9, 1e9)
+
+
+def _size(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor)) / float(max(tensor.numel(), 1) ** 0.5)

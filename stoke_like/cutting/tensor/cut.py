@@ -1,18 +1,21 @@
 """The cut of a model's matrices."""
 
-import fnmatch
+from collections.abc import Hashable
 from contextlib import ExitStack
-from typing import Any
 
-import torch
-import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from stoke_like.cutting.base import Cut
+from stoke_like.cutting.tensor.blocks import cut_block
+from stoke_like.cutting.tensor.check import SelfCheck, kind_of
+from stoke_like.cutting.tensor.exchange import Exchange
+from stoke_like.cutting.tensor.fits import Fit
+from stoke_like.cutting.tensor.forwards import Region
+from stoke_like.cutting.tensor.plan import Block, pieces_of, plan_blocks
 from stoke_like.parallel.mesh import Mesh
-from stoke_like.parallel.regions import Piece, Span
-from stoke_like.runtime.patching import replace
+from stoke_like.parallel.regions import Piece
+from stoke_like.pretrained.tensor_plans import is_conv1d
+from stoke_like.runtime.patching import do_nothing, replace
 from stoke_like.status import StokeStatus
 
 
@@ -20,42 +23,37 @@ class TensorCut(Cut):
     """Makes the planned layers compute with pieces. The caller cuts the parameters themselves."""
 
     def __init__(self, module: nn.Module, status: StokeStatus, mesh: Mesh, undo: ExitStack) -> None:
-        self._ranks = ranks = mesh.tensor
+        ranks, plan = mesh.tensor, status.tensor_parallel_config.plan
+        blocks = plan_blocks(module, plan, ranks.size, chunked_loss=status.chunked_loss)
         #: This rank's piece of each cut parameter, by its first name in the model.
-        self.pieces: dict[str, Piece] = {}
-        plan = status.tensor_parallel_config.plan or module.tp_plan
-        for name, layer in module.named_modules():
-            style = next((s for p, s in plan.items() if fnmatch.fnmatch(name, p)), None)
-            if style not in ("colwise", "rowwise") or not isinstance(layer, nn.Linear):
-                continue
-            dim = int(style == "rowwise")
-            for key, parameter in layer.named_parameters():
-                if parameter.ndim > dim:
-                    size = parameter.shape[dim] // ranks.size
-                    kept = (Span(ranks.rank * size, size),)
-                    self.pieces[f"{name}.{key}"] = Piece(tuple(parameter.shape), dim, kept)
-            replace(layer, "forward", lambda x, m=layer, d=dim: self._linear(m, d, x), undo)
-
-    def _linear(self, layer: nn.Linear, dim: int, x: Tensor) -> Tensor:
-        if not self.is_active:
-            return F.linear(x, layer.weight, layer.bias)
-        if dim == 0:
-            return F.linear(_Sum.apply(x, self._ranks.group, False), layer.weight, layer.bias)
-        total = _Sum.apply(F.linear(x, layer.weight), self._ranks.group, True)
-        return total if layer.bias is None else total + layer.bias
+        self.pieces: dict[str, Piece] = pieces_of(module, blocks, ranks.rank)
+        exchange = Exchange(ranks)
+        fits: dict[Hashable, dict[Hashable, Fit]] = {}
+        checks = {
+            block: SelfCheck(block, exchange, ranks.device, fits.setdefault(kind_of(block), {}))
+            for block in blocks
+            if _has_own_code(block)
+        }
+        for block in blocks:
+            find_fit = checks[block].find_fit if block in checks else None
+            cut_block(block, Region(self, exchange), find_fit, undo)
+        _avoid_fused_encoders(module, blocks, undo)
 
 
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any, now: bool) -> Tensor:
-        ctx.group, ctx.now, x = group, now, x.clone()
-        if now:
-            dist.all_reduce(x, group=group)
-        return x
+def _has_own_code(block: Block) -> bool:
+    """Whether it is more than one of torch's layers, whose cut is right and whose twin is large."""
+    layer = block.module
+    is_standard = type(layer).forward in (nn.Linear.forward, nn.Embedding.forward) or (
+        is_conv1d(layer) and type(layer).__module__.startswith("transformers.")
+    )
+    return not is_standard or "forward" in vars(layer)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        if not ctx.now:
-            gradient = gradient.clone(memory_format=torch.contiguous_format)
-            dist.all_reduce(gradient, group=ctx.group)
-        return gradient, None, None
+
+def _avoid_fused_encoders(module: nn.Module, blocks: list[Block], undo: ExitStack) -> None:
+    """In evaluation torch's encoder reads its layers' weights itself, unless they have hooks."""
+    cut = {layer.module for block in blocks for layer in block.layers}
+    for part in module.modules():
+        if isinstance(part, nn.TransformerEncoderLayer) and not cut.isdisjoint(part.modules()):
+            undo.enter_context(part.register_forward_pre_hook(do_nothing))
+        elif isinstance(part, nn.TransformerEncoder) and not cut.isdisjoint(part.modules()):
+            replace(part, "use_nested_tensor", False, undo)
