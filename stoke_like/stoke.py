@@ -168,19 +168,17 @@ class Stoke(Stoke02Aliases):
     def model(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model's forward, in the run's precision.
 
-        Where parameters are sharded, all ranks call it together.
+        Where parameters are sharded or the model is cut, all ranks call it together.
         """
         _region = profiler._is_profiler_enabled and Region("Stoke.model")
         run, with_gradients = self._run.require_open(), torch.is_grad_enabled()
-        if with_gradients:
-            if run.swap.set_aside:
-                with run.swap.without_gradients((args, kwargs)):
-                    return self.model(*args, **kwargs)
-            run.changes.check()
-            run.window.count_forward()
-        run.edits.settle_for_forward()
-        run.batches.on_forward(args, kwargs, with_gradients, run.module.training)
-        return run.batches.on_output(run.backend.forward(args, kwargs, run.window.forwards > 0))
+        if with_gradients and run.swap.set_aside:
+            with run.swap.without_gradients((args, kwargs)):
+                return self.model(*args, **kwargs)
+        if run.cut_model is None:
+            return run.forward(args, kwargs, with_gradients)
+        with run.cut_model.forward((args, kwargs)):
+            return run.forward(args, kwargs, with_gradients)
 
     def loss(self, *args: Any, **kwargs: Any) -> Any:
         """Call the loss function and return its plain result, or a list for a list of functions.
@@ -218,11 +216,10 @@ class Stoke(Stoke02Aliases):
             run.loaders.check_seeds(run.mesh.data)
         weight = run.batches.weigh(losses, weight)
         weight = None if weight is None else checked_weight(weight)
-        run.changes.check()
-        run.batches.begin_backward()
-        run.window.backward(losses, weight)
-        run.losses.confirm(losses, counts=weight != 0)
-        run.batches.end_backward()
+        if run.cut_model is None:
+            return run.backward(losses, weight)
+        with run.cut_model.backward():
+            return run.backward(losses, weight)
 
     def step(self, *, norms: bool = False) -> StepResult:
         """Apply the update if the window is full. All ranks call it after each `backward`.
@@ -361,10 +358,12 @@ class Stoke(Stoke02Aliases):
         run = self._run.require_open()
         run.edits.settle_for_forward()
         whole, autocast = run.backend.unsharded(), run.precision.autocast()
+        if run.cut_model is not None:
+            whole = run.cut_model.uncut(whole)
         if write:
             run.swap.refuse("unsharded(write=True)")
             whole = rewriting(
-                whole, run.table, run.state_keys, run.edits, run.buffers, run.precision
+                whole, run.uncut, run.state_keys, run.edits, run.buffers, run.precision
             )
         # Under autocast, an edit that multiplies matrices would be rounded.
         with torch.no_grad(), whole, NO_CONTEXT if write else autocast:

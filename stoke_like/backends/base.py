@@ -49,6 +49,8 @@ class Setup:
     edit_guard: GradientEditGuard
     #: Takes the reversal of whatever is changed in the module. It runs when the Stoke closes.
     undo: ExitStack
+    #: Whether a tensor cut has given the ranks pieces of different sizes.
+    uneven_pieces: bool = False
 
 
 class Backend(Reducer):
@@ -92,6 +94,7 @@ class Backend(Reducer):
         self._rounds_weights = False
         layers = setup.module.modules() if self.communicator.uses_nccl else ()
         self._norms_over_nccl = [layer for layer in layers if isinstance(layer, nn.SyncBatchNorm)]
+        self._buckets_differ_over_nccl = self.communicator.uses_nccl and setup.uneven_pieces
         self._autograd = Backward()
         self._compiled: set[nn.Module] = set()
 
@@ -159,8 +162,11 @@ class Backend(Reducer):
         After several forwards, a parameter's first gradient may not be its last. And NCCL hangs
         unless all ranks launch the collectives of all groups in one order, which the gradients'
         and batch norm's do not have when ranks take different routes through the model.
+        Nor do the gradients' and a tensor cut's, when uneven pieces fill buckets at other moments.
         """
-        return call.single_forward and not any(layer.training for layer in self._norms_over_nccl)
+        if self._buckets_differ_over_nccl or not call.single_forward:
+            return False
+        return not any(layer.training for layer in self._norms_over_nccl)
 
     def _track_leaves(self) -> None:
         for index, leaf in enumerate(self.leaves):

@@ -98,7 +98,7 @@ class Replicated(Backend):
 
 
 class Single(Replicated):
-    """One process, with no process group and no library."""
+    """No library, and no gradients to average: one process, or one group that shares tensors."""
 
     needs_process_group = False
     recovers = True

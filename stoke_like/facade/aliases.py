@@ -85,8 +85,8 @@ class Stoke02Aliases:
 
     @property
     def num_model_parameters(self) -> int:
-        """The elements of all trainable parameters, however they are sharded."""
-        trainable = self._run.table.trainable
+        """The elements of all trainable parameters, however they are sharded or cut."""
+        trainable = self._run.uncut.trainable
         return sum(entry.shape.numel() for entry in trainable if entry.parameter.requires_grad)
 
     def detach_and_sync_loss(self, loss: Loss, device: Any = None) -> Any:
@@ -158,7 +158,7 @@ class Stoke02Aliases:
             [
                 f"Name: {entry.name}, Shape: {entry.shape}, Device: {self._run.mesh.device}, "
                 f"dtype: {entry.shard.master.dtype}"
-                for entry in self._run.table.trainable
+                for entry in self._run.uncut.trainable
                 if entry.parameter.requires_grad
             ]
         )

@@ -24,10 +24,13 @@ from stoke_like.checkpoint.parts.window import SavedWindow
 from stoke_like.cutting.context.cut import ContextCut
 from stoke_like.cutting.tensor.cut import TensorCut
 from stoke_like.data.registry import LoaderRegistry
+from stoke_like.data.same_batch import SameBatch
 from stoke_like.errors import StokeError
 from stoke_like.facade import ownership
 from stoke_like.facade.agreement import check_agreement, check_own_gpu
+from stoke_like.facade.cut_model import CutModel
 from stoke_like.facade.run import Run
+from stoke_like.facade.way_back import WayBack
 from stoke_like.model.changes import ChangeGuard
 from stoke_like.model.chunked_loss import chunk_losses
 from stoke_like.model.copies import Copies
@@ -42,7 +45,6 @@ from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.destroyed_groups import drop_destroyed_groups
 from stoke_like.parallel.mesh import Mesh, MeshShape
 from stoke_like.parallel.parameters import ParameterTable
-from stoke_like.parallel.regions import Piece
 from stoke_like.parallel.session import Session, pick_device
 from stoke_like.parallel.timeouts import timeout_on_every_group
 from stoke_like.runtime.randomness import rank_seed
@@ -54,12 +56,12 @@ from stoke_like.training.loss_scale import LossScaling
 from stoke_like.training.optimizer import build_optimizer
 from stoke_like.training.optimizer_binding import bind
 from stoke_like.training.optimizer_guards import guard_optimizer
-from stoke_like.training.optimizer_probe import OptimizerSharding
 from stoke_like.training.update import Updater
 from stoke_like.training.window import Window
 from stoke_like.utils import seed_everything
 from stoke_like.weights.average import Averages
 from stoke_like.weights.buffers import SharedBuffers
+from stoke_like.weights.cut_parameters import CutParameters
 from stoke_like.weights.edits import WatchedEdits
 from stoke_like.weights.optimizer_methods import follow_own_methods
 from stoke_like.weights.owner_step import OwnerSteps
@@ -78,6 +80,9 @@ class Assembly:
         self._backend_class = backend_class(run.status.backend)
         self._device = pick_device(run.status)
         self._until_assembled = ExitStack()
+        self._divide_tokens: Any = None
+        self._uneven_pieces = False
+        self._way_back: WayBack | None = None
 
     def assemble(self) -> None:
         """Go through the steps, on all ranks together."""
@@ -96,8 +101,8 @@ class Assembly:
                 self._choose_types()
                 self._describe_model()
                 self._remember_plain_model()
-                self._cut_model()
                 self._prepare_weights()
+                self._cut_model()
                 self._synchronize_batch_norm()
                 self._chunk_losses()
                 self._prepare_layers()
@@ -108,10 +113,12 @@ class Assembly:
             self._build_window()
             self._follow_edits()
             self._enable_averages()
+            self._follow_cuts()
             self._follow_state()
             self._guard_against_slips()
             self._enable_checkpoints()
             self._enable_copies()
+            self._keep_cut()
         except BaseException:
             self._run.close()
             raise
@@ -144,7 +151,7 @@ class Assembly:
         self._until_assembled.callback(lambda: module.get_parameter(name).requires_grad_(False))
 
     def _connect(self) -> Communicator:
-        if not self._backend_class.needs_process_group:
+        if not self._backend_class.needs_process_group and self._run.status.tensor_parallel == 1:
             return Communicator.alone(self._device)
         session = Session.acquire(self._run.status, self._backend_class.open_store)
         self._run.undo.callback(drop_destroyed_groups, self._run)
@@ -154,7 +161,7 @@ class Assembly:
     def _try_optimizer(self) -> None:
         """This follows the connection, without which an optimizer would not try to communicate."""
         run, sharding = self._run, self._backend_class.optimizer_sharding
-        self._owners = OwnerSteps(run.user_optimizer, sharding, run.status.backend, self._device)
+        self._owners = OwnerSteps(run.user_optimizer, sharding, run.status, self._device)
 
     def _take_over_model(self) -> None:
         self._layers = ownership.take_over(self._run)
@@ -180,6 +187,7 @@ class Assembly:
         else:
             run.loaders = LoaderRegistry(seed)
             seed_everything(rank_seed(seed, run.mesh.data.rank))
+        run.same_batch = SameBatch(run.mesh.batch, run.undo)
 
     def _choose_types(self) -> None:
         """This precedes the description, so that a widened buffer is saved with all its bits."""
@@ -195,13 +203,17 @@ class Assembly:
 
     def _cut_model(self) -> None:
         run = self._run
-        self._pieces: dict[str, Piece] = {}
+        # First, because its check takes twins of the blocks before their matrices are cut.
+        if run.mesh.context.size > 1:
+            run.cuts.append(context := ContextCut(run.module, run.status, run.mesh, run.undo))
+            self._divide_tokens = context.divide_tokens
         if run.mesh.tensor.size > 1:
             run.cuts.append(cut := TensorCut(run.module, run.status, run.mesh, run.undo))
             run.table.cut(cut.pieces, run.mesh.tensor.rank)
-            self._pieces = cut.pieces
-        if run.mesh.context.size > 1:
-            run.cuts.append(ContextCut(run.module, run.status, run.mesh, run.undo))
+            self._weights.cut(cut.pieces)
+            shapes = run.mesh.tensor.gather_objects([entry.shape for entry in run.table.values()])
+            self._uneven_pieces = any(other != shapes[0] for other in shapes)
+            self._way_back = WayBack(run, self._layers)
 
     def _prepare_weights(self) -> None:
         run = self._run
@@ -210,7 +222,6 @@ class Assembly:
             run.mesh.world,
             widen=self._widening.chosen,
             contiguous=not self._backend_class.keeps_strides,
-            pieces=self._pieces,
         )
 
     def _remember_plain_model(self) -> None:
@@ -226,15 +237,16 @@ class Assembly:
             for layer in run.module.modules()
             if isinstance(layer, kind) and getattr(layer, "process_group", None) is None
         ]
-        if layers and run.mesh.data.group is not None:
+        if layers and run.mesh.world.group is not None:
             # A group of its own: its messages would interleave with the gradients' by chance.
             group = run.mesh.second_data_group()
-            ranks = StatisticsGroup(group, run.batches.in_filler, run.mesh.data.call)
+            ranks = StatisticsGroup(group, run.batches.in_filler, run.mesh.world.call)
             synchronize_batch_norm(layers, ranks, run.undo)
 
     def _chunk_losses(self) -> None:
-        if self._run.status.chunked_loss:
-            chunk_losses(self._run.module, self._run.status, self._run.undo)
+        run = self._run
+        if run.status.chunked_loss:
+            chunk_losses(run.module, run.status, run.undo, self._divide_tokens)
 
     def _prepare_layers(self) -> None:
         run = self._run
@@ -256,6 +268,7 @@ class Assembly:
             tracker=GradientTracker([entry.name for entry in run.table.trainable], run.undo),
             edit_guard=run.edit_guard,
             undo=run.undo,
+            uneven_pieces=self._uneven_pieces,
         )
         run.backend = self._backend_class(setup)
         run.uncut = run.table.uncut()
@@ -266,16 +279,16 @@ class Assembly:
     def _bind_optimizer(self) -> None:
         run = self._run
         held = self._owners.assign(run.uncut, run.mesh.model)
-        is_divided = self._backend_class.optimizer_sharding is not OptimizerSharding.NONE
-        run.bound = bind(run.user_optimizer, held, is_divided=is_divided)
+        run.bound = bind(run.user_optimizer, held, is_divided=self._owners.is_divided)
 
     def _build_updater(self) -> None:
         run, status = self._run, self._run.status
         optimizer = run.backend.wrap_optimizer(run.user_optimizer)
         scheduler = self._build_scheduler and _checked_scheduler(self._build_scheduler(optimizer))
         masters_device = run.table.trainable[0].shard.master.device
+        repeats = [entry.shard.master for entry in run.table.trainable if entry.is_repeat]
         clipper = GradientClipper(
-            status.grad_clip, status.skip_nonfinite, run.mesh.shard, masters_device
+            status.grad_clip, status.skip_nonfinite, run.mesh.model, masters_device, repeats
         )
         run.updater = Updater(optimizer, scheduler, clipper, run.hooks)
 
@@ -303,7 +316,9 @@ class Assembly:
             return
         run.hooks.append(run.edits)
         run.edits.checks += [owners.refuse_edits for owners in self._owners.of.values()]
-        for optimizer in members_of(run.user_optimizer) if run.edits.has_separate_masters else ():
+        for optimizer in members_of(run.user_optimizer):
+            if not (run.edits.has_separate_masters or self._owners.of.get(optimizer)):
+                continue
             shown = run.updater.optimizer if optimizer is run.user_optimizer else optimizer
             run.edits.follow_step_hooks(optimizer)
             follow_own_methods(
@@ -315,9 +330,19 @@ class Assembly:
         run.swap = WeightSwap(run.table, run.mesh, run.backend, run.edits, run.undo)
         run.averages = Averages(run.table, run.mesh.world, run.edits, run.swap, run.hooks)
 
+    def _follow_cuts(self) -> None:
+        run, pieces = self._run, None
+        if run.mesh.tensor.size > 1:
+            places, precision = run.state_keys.places, run.precision
+            pieces = CutParameters(run.table, run.uncut, places, run.mesh, run.edits, precision)
+            run.undo.callback(pieces.close)
+        if run.cuts:
+            run.cut_model = CutModel(run.cuts, run.mesh.world, run.same_batch, pieces)
+
     def _follow_state(self) -> None:
         run = self._run
-        run.buffers = SharedBuffers(run.module, run.mesh.gradient)
+        run.state_keys.cuts = [cut.suspended for cut in run.cuts]
+        run.buffers = SharedBuffers(run.module, run.mesh.world)
         if run.mesh.world.size > 1 and run.backend.shares_buffers:
             run.hooks.append(run.buffers)
         publish = partial(run.edits.publish, "an edit by a hook of the state dict")
@@ -349,7 +374,18 @@ class Assembly:
     def _enable_copies(self) -> None:
         """It comes last, because copies leave out what was added to the model until now."""
         run, is_whole = self._run, self._run.backend.shows_whole_parameters
-        self._copies.enable(run.backend.user_module, is_whole, run.edits.settle, run.undo)
+        if run.cut_model is not None and run.cut_model.pieces is not None:
+            is_whole = run.cut_model.pieces.are_whole
+        self._copies.enable(
+            run.backend.user_module, run.uncut, is_whole, run.edits.settle, run.undo
+        )
+
+    def _keep_cut(self) -> None:
+        """Nothing can fail any more, so the whole weights go."""
+        cut_model = self._run.cut_model
+        if self._way_back is not None and cut_model is not None and cut_model.pieces is not None:
+            self._way_back.give_up()
+            cut_model.pieces.begin()
 
 
 def _checked_scheduler(scheduler: LRScheduler) -> LRScheduler:

@@ -28,8 +28,8 @@ def check_is_plain(module: nn.Module) -> None:
         has_shards = any(is_dtensor(p) or flattened_by(p) for p in layer.parameters(False))
         if has_shards or _owners.get(layer) is _Left.SHARDED:
             raise StokeError(
-                f"{label} is already sharded, by an earlier Stoke or by hand. Pass a plain model: "
-                f"build it anew, and load the earlier s.full_state_dict() into it."
+                f"{label} is already sharded or cut, by an earlier Stoke or by hand. Pass a plain "
+                f"model: build it anew, and load the earlier s.full_state_dict() into it."
             )
         if isinstance(layer, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
             raise StokeError(f"{label} is wrapped in {type(layer).__name__}. Pass its `.module`.")

@@ -1,10 +1,11 @@
 """The parts of a training run, and the one sequence that involves most of them: an update."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_like.backends.base import Backend
@@ -12,7 +13,9 @@ from stoke_like.checkpoint.manager import Checkpoints
 from stoke_like.cutting.base import Cut
 from stoke_like.data.batch_tracker import BatchTracker
 from stoke_like.data.registry import LoaderRegistry
+from stoke_like.data.same_batch import SameBatch
 from stoke_like.errors import StokeError
+from stoke_like.facade.cut_model import CutModel
 from stoke_like.model.changes import ChangeGuard
 from stoke_like.model.precision import Precision
 from stoke_like.model.state_keys import StateKeys
@@ -40,6 +43,7 @@ class Run:
     user_optimizer: Optimizer
     mesh: Mesh
     loaders: LoaderRegistry
+    same_batch: SameBatch
     #: As the backend sees the model: under tensor parallelism, with this rank's pieces.
     table: ParameterTable
     state_keys: StateKeys
@@ -66,6 +70,8 @@ class Run:
         self.batches = BatchTracker()
         self.edit_guard = GradientEditGuard()
         self.cuts: list[Cut] = []
+        #: None unless there are cuts.
+        self.cut_model: CutModel | None = None
         self.hooks: list[UpdateHook] = []
         #: Reverses every change to the user's objects and to the process, latest first.
         self.undo = ExitStack()
@@ -87,12 +93,35 @@ class Run:
             raise StokeError(f"This Stoke is closed, because {self.why_closed}.")
         return self
 
+    def forward(self, args: Any, kwargs: dict[str, Any], with_gradients: bool) -> Any:
+        """Check the model and its inputs, and call it through the backend."""
+        if with_gradients:
+            self.changes.check()
+            self.window.count_forward()
+        self.edits.settle_for_forward()
+        self.batches.on_forward(args, kwargs, with_gradients, self.module.training)
+        return self.batches.on_output(self.backend.forward(args, kwargs, self.window.forwards > 0))
+
+    def backward(self, losses: Sequence[Tensor], weight: float | None) -> None:
+        """Add a micro-batch to the window."""
+        self.changes.check()
+        self.batches.begin_backward()
+        self.window.backward(losses, weight)
+        self.losses.confirm(losses, counts=weight != 0)
+        self.batches.end_backward()
+
     def update(self, *, norms: bool = False) -> StepResult:
         """Apply the window, and bring all that follows the weights up to date."""
+        if self.cut_model is None:
+            return self._update(norms)
+        with self.cut_model.update():
+            return self._update(norms)
+
+    def _update(self, norms: bool) -> StepResult:
         signals, world = NO_SIGNALS, self.mesh.world
         for hook in self.hooks:
             signals |= hook.signals()
-        measured = ParameterNorms(self.table, self.mesh.shard) if norms else None
+        measured = ParameterNorms(self.table, self.mesh.model) if norms else None
         # The norms take a collective, so ranks that differ in asking for them must be told.
         with world.call("step(norms=True)" if norms else "step()", ends_update=True):
             result, signals = self.window.update(signals, measured)

@@ -77,6 +77,11 @@ class Lockstep:
         state.depth += 1
         return self
 
+    @property
+    def is_in_call(self) -> bool:
+        """Whether a call is open."""
+        return self._state.depth > 0
+
     def note(self, name: str, advice: str = "") -> None:
         """Check a collective within the open call, such as the gather of one block's parameters.
 

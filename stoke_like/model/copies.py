@@ -48,6 +48,7 @@ class Copies:
     def enable(
         self,
         shown: nn.Module,
+        uncut: ParameterTable,
         is_whole: Callable[[], bool],
         settle: Callable[[], None],
         undo: ExitStack,
@@ -55,9 +56,9 @@ class Copies:
         """Give the layers their methods. `is_whole` says whether they have whole parameters.
 
         `shown` is the model, or the library's wrapper that the script is given in its place.
-        `settle` writes the script's edits of the weights to the masters.
+        `uncut` has the masters, and `settle` writes the script's edits of the weights to the masters.
         """
-        self._settle = settle
+        self._table, self._settle = uncut, settle
         self._is_sharded = not is_whole()
         # The model must not keep a backend alive that has no hooks on it.
         self._is_whole = is_whole if self._is_sharded else lambda: True
@@ -127,7 +128,7 @@ class Copies:
             return
         with self._mesh.world.call(f"copy.deepcopy() of {self._labels[top]}"):
             yield lambda entry, shown, memo: nn.Parameter(
-                self._table.gather_everywhere(entry, self._mesh.shard),
+                self._table.gather_everywhere(entry, self._mesh.model),
                 entry.parameter.requires_grad,
             )
 
@@ -139,7 +140,7 @@ class Copies:
         if not (is_rounded or self._is_sharded) and type(shown) is self._own_types[entry.name]:
             return copy.deepcopy(shown, memo)
         values: Tensor = shown
-        if is_rounded and self._mesh.shard.size == 1:
+        if is_rounded and self._mesh.model.size == 1:
             values = master.view(entry.shape)
         elif is_rounded and (self, "warned") not in memo:
             memo[self, "warned"] = True
@@ -227,8 +228,8 @@ def _refuse_pickling(label: str, _: int) -> None:
 
 def _refuse_after_close(_: object) -> None:
     raise StokeError(
-        "This model was left sharded by a Stoke that is closed, so it cannot be copied or pickled. "
-        "Call copy.deepcopy(model) on all ranks before s.close()."
+        "This model was left sharded or cut by a Stoke that is closed, so it cannot be copied or "
+        "pickled. Call copy.deepcopy(model) on all ranks before s.close()."
     )
 
 

@@ -82,6 +82,19 @@ class Communicator:
             return _ALONE
         return self._lockstep.call(name + self._label, self.timeout, ends_update=ends_update)
 
+    @property
+    def is_in_call(self) -> bool:
+        """Whether a call is open, on any axis."""
+        return self._lockstep is not None and self._lockstep.is_in_call
+
+    def any_call(self, name: str) -> AbstractContextManager[None]:
+        """Open `call(name)` unless one is open. It is for a collective inside the model's code.
+
+        That costs nothing within `s.model()` or `s.backward()`, and covers a layer that the script
+        calls directly.
+        """
+        return _ALONE if self.is_in_call else self.call(name)
+
     def note(self, name: str, advice: str = "") -> None:
         """Announce a collective that a library is about to make within the open call."""
         if self._lockstep is not None:

@@ -1,7 +1,7 @@
 """Weighting, unscaling, the overflow check and clipping: one norm and one multiplication."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -13,24 +13,27 @@ from stoke_like.runtime import transfers
 
 
 class GradientClipper:
-    """Scales, checks and clips this rank's gradients, which the `shard` ranks complete to a whole.
+    """Scales, checks and clips this rank's gradients, which the `model` ranks complete to a whole.
 
-    `masters_device` is where the master weights are: on the host, if they are offloaded.
+    `masters_device` is where the master weights are: on the host, if they are offloaded. `repeats`
+    are the masters that another of those ranks has too, and counts in the norm.
     """
 
     def __init__(
         self,
         clip: ClipGradConfig | ClipGradNormConfig | None,
         check_finite: bool,
-        shard: Communicator,
+        model: Communicator,
         masters_device: torch.device,
+        repeats: Iterable[Tensor] = (),
     ) -> None:
         self._clip = clip
         self._check_finite = check_finite
-        self._group = shard.group if shard.size > 1 else None
+        self._group = model.group if model.size > 1 else None
+        self._repeats = set(map(id, repeats))
         # The norm of offloaded gradients stays on the host, which spares two waits for the device.
-        on_host = masters_device.type == "cpu" and shard.host_group is shard.group
-        self._device = masters_device if on_host else shard.device
+        on_host = masters_device.type == "cpu" and model.host_group is model.group
+        self._device = masters_device if on_host else model.device
 
     def scale_and_clip(
         self, masters: Sequence[Tensor], factor: float
@@ -50,7 +53,8 @@ class GradientClipper:
         ]
         by_norm = clip if isinstance(clip, ClipGradNormConfig) else None
         if by_norm is not None or self._check_finite:
-            norm = self._norm(gradients, by_norm.norm_type if by_norm else 2.0)
+            counted = self._without_repeats(masters, gradients) if self._repeats else gradients
+            norm = self._norm(counted, by_norm.norm_type if by_norm else 2.0)
             if factor != 1:
                 norm = norm * factor
             if self._check_finite and not math.isfinite(norm):
@@ -72,6 +76,10 @@ class GradientClipper:
             torch._foreach_clamp_min_(gradients, -clip.clip_value)
             torch._foreach_clamp_max_(gradients, clip.clip_value)
         return True, norm
+
+    def _without_repeats(self, masters: Sequence[Tensor], gradients: list[Tensor]) -> list[Tensor]:
+        used = (master for master in masters if master.grad is not None)
+        return [g for m, g in zip(used, gradients, strict=True) if id(m) not in self._repeats]
 
     def _norm(self, gradients: Sequence[Tensor], order: float) -> Tensor:
         if gradients:

@@ -13,18 +13,19 @@ from stoke_like.training.update import OVERFLOWED, StepResult
 
 
 class ParameterNorms:
-    """The norms of one update. Each rank measures its masters, and the `shard` ranks add up."""
+    """The norms of one update. Each rank measures its masters, and the `model` ranks add up."""
 
-    def __init__(self, table: ParameterTable, shard: Communicator) -> None:
+    def __init__(self, table: ParameterTable, model: Communicator) -> None:
         self._names = [entry.name for entry in table.trainable]
-        self._masters = [entry.shard.master for entry in table.trainable]
-        self._shard = shard
+        self._masters = [None if e.is_repeat else e.shard.master for e in table.trainable]
+        self._model = model
         self._gradients: dict[int, Tensor] = {}
         self._factor = 1.0
 
     def measure_gradients(self, factor: float) -> None:
         """Measure the masters' gradients, which are the true ones if multiplied by `factor`."""
-        self._gradients, self._factor = _norms([master.grad for master in self._masters]), factor
+        gradients = [None if master is None else master.grad for master in self._masters]
+        self._gradients, self._factor = _norms(gradients), factor
 
     def add_to(self, result: StepResult) -> StepResult:
         """Measure the weights, and return `result` with all norms. The caller opens the `call`."""
@@ -34,7 +35,7 @@ class ParameterNorms:
         for device in {norm.device for norm in own.values()}:
             places = [place for place, norm in own.items() if norm.device == device]
             squares[places] = torch.stack([own[place] for place in places]).cpu().double().square()
-        self._shard.sum_on_host(squares)
+        self._model.sum_on_host(squares)
         norms = squares.sqrt().tolist()
         # A library that finds an overflow by itself does not show where it was.
         gradients = [math.inf if result is OVERFLOWED else n * self._factor for n in norms[:count]]

@@ -9,18 +9,19 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.parameters import ParameterEntry, ParameterTable
 from stoke_like.training.update import NO_SIGNALS, Signal, StepResult, UpdateHook
 from stoke_like.weights.masters import MasterWriter
-from stoke_like.weights.replicas import ReplicaCheck
+from stoke_like.weights.replicas import Repeats, ReplicaCheck, differing_error
 from stoke_like.weights.row_norms import RowNorms
 from stoke_like.weights.watch import WriteWatch
 
@@ -43,6 +44,19 @@ class Homes:
     undo: ExitStack
 
 
+class Uncut(Protocol):
+    """The whole parameters that `unsharded` shows in place of those that are cut."""
+
+    def settle_together(self) -> None:
+        """Carry their edits to the pieces. All ranks call it together."""
+
+    def renew(self) -> None:
+        """Give them the masters' values. All ranks call it together."""
+
+    def excuse(self, name: str) -> None:
+        """Ignore the writes to this one so far."""
+
+
 class WeightEdits(UpdateHook):
     """What the facade calls so that edits of the weights hold.
 
@@ -53,6 +67,8 @@ class WeightEdits(UpdateHook):
     share_rewritten: Callable[[], None] | None = None
     #: Whether the model may show weights rounded to 16 bits, even in a wider type.
     shows_rounded = False
+    #: It is there inside `unsharded`, under tensor parallelism.
+    uncut: Uncut | None = None
 
     def settle(self) -> None:
         """Carry the edits so far to this rank's other copies of the weights."""
@@ -64,9 +80,14 @@ class WeightEdits(UpdateHook):
         """Like `settle`, before the masters are read. All ranks call it together."""
         if self.share_rewritten is not None:
             self.share_rewritten()
+        if self.uncut is not None:
+            self.uncut.settle_together()
 
     def overwrite(self, entry: ParameterEntry, whole: Tensor) -> None:
         """Give the other homes the values that the model shows, which all ranks have in common."""
+
+    def take_uncut_edit(self, name: str, whole: Tensor) -> None:
+        """Give a cut parameter its piece of a whole copy that all ranks have edited."""
 
     def take_edited_loans(self) -> dict[str, Tensor]:
         """The lent copies that were written to, by name. The caller passes their values on."""
@@ -91,6 +112,8 @@ class WeightEdits(UpdateHook):
     def masters_replaced(self) -> None:
         """Record that all homes have the masters' values. All ranks call it together."""
         self._forget_writes()
+        if self.uncut is not None:
+            self.uncut.renew()
 
     def _forget_writes(self) -> None:
         """Take the writes so far for the package's own."""
@@ -100,8 +123,13 @@ class WatchedEdits(WeightEdits, abc.ABC):
     """Edits where a weight has several homes. Subclasses add how the model shows its weights."""
 
     def __init__(self, homes: Homes) -> None:
-        self._homes, self._table, self._ranks = homes, homes.table, homes.mesh.gradient
-        self._check = ReplicaCheck(self._ranks, rounded=homes.rounded)
+        mesh = homes.mesh
+        self._homes, self._table, self._ranks = homes, homes.table, mesh.world
+        self._cut = {name for name, entry in self._table.items() if entry.piece is not None}
+        repeats = Repeats(self._table.keys() - self._cut, mesh.tensor, mesh.world)
+        self._check = ReplicaCheck(
+            mesh.gradient, rounded=homes.rounded, repeats=repeats if mesh.tensor.size > 1 else None
+        )
         self._writer, self.shows_rounded = MasterWriter(), homes.rounded
         self._row_norms = RowNorms(
             homes.module, homes.table, self._ranks, self._settle_model, self._excuse, homes.undo
@@ -139,8 +167,17 @@ class WatchedEdits(WeightEdits, abc.ABC):
         self._share_row_norms()
 
     def overwrite(self, entry: ParameterEntry, whole: Tensor) -> None:
+        entry = self._table[entry.name]
+        if entry.piece is not None and self.uncut is not None:
+            self.uncut.excuse(entry.name)
+            whole = entry.piece.read(whole)
         self._write_whole(entry, whole)
         self._excuse(entry.name)
+
+    def take_uncut_edit(self, name: str, whole: Tensor) -> None:
+        entry = self._table[name]
+        assert entry.piece is not None
+        self.write_back(entry, entry.piece.read(whole))
 
     def take_master_edits(self) -> bool:
         """Whether this rank's masters were edited since the last call."""
@@ -228,20 +265,26 @@ class WatchedEdits(WeightEdits, abc.ABC):
     def _write_whole(self, entry: ParameterEntry, whole: Tensor) -> None:
         """Make `whole`, which is the same on all ranks, the parameter's value."""
 
+    @abc.abstractmethod
+    def write_back(self, entry: ParameterEntry, whole: Tensor) -> None:
+        """Take a copy that the script has edited for the parameter's value."""
+
     def _settle_unsharded(self) -> None:
         """Write back the edits of a model that is gathered for now. All ranks call it together."""
 
     def _count(self, names: list[str]) -> bool:
         """Close the record of the edits that some rank has made. Returns whether to compare it."""
+        # The pieces cannot be compared, but an edit of one alone is no edit of the parameter.
+        cut = self._cut.intersection(names)
+        by_some = self._union(cut - self._edited) if cut else []
         self._edited.clear()
+        if by_some:
+            raise differing_error(by_some)
         return self._check.count(names)
 
     def _union(self, names: Collection[str]) -> list[str]:
         """The names that any rank passes, in the model's order."""
-        flags = torch.tensor([name in names for name in self._table], device="cpu").int()
-        with self._ranks.call("an exchange of edited parameters"):
-            self._ranks.sum_on_host(flags)
-        return [name for name, flag in zip(self._table, flags.tolist(), strict=True) if flag]
+        return union(self._ranks, self._table, names)
 
     def _share_row_norms(self) -> None:
         for entry, renormalize in self._row_norms.take():
@@ -259,3 +302,11 @@ class WatchedEdits(WeightEdits, abc.ABC):
         watch = WriteWatch(name, tensor, pinned=pinned)
         self._homes.undo.callback(watch.close)
         return watch
+
+
+def union(ranks: Communicator, among: Collection[str], names: Collection[str]) -> list[str]:
+    """Those of `among` that any rank passes in `names`. All ranks call it together."""
+    flags = torch.tensor([name in names for name in among], device="cpu").int()
+    with ranks.call("an exchange of edited parameters"):
+        ranks.sum_on_host(flags)
+    return [name for name, flag in zip(among, flags.tolist(), strict=True) if flag]

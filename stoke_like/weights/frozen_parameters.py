@@ -7,17 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoke_like.errors import StokeError
-from stoke_like.runtime.nests import map_tensors, tensors_in
+from stoke_like.runtime.nests import map_tensors
 from stoke_like.runtime.torch_internals import memory_id
-from stoke_like.weights.operations import (
-    BY_EXAMPLE,
-    OF_FORM,
-    OF_THE_OBJECT,
-    OF_VALUES,
-    name_of,
-    written_by,
-)
+from stoke_like.weights.operations import BY_EXAMPLE, OF_FORM, OF_THE_OBJECT, OF_VALUES, name_of
+from stoke_like.weights.passing_copies import PassingCopy, map_results
 
 
 class ShardedParameter(nn.Parameter):
@@ -86,35 +79,12 @@ class ShardedParameter(nn.Parameter):
             # A view would keep its whole block in memory.
             return tensor.clone().as_subclass(_Copy) if memory_id(tensor) in memory else tensor
 
-        return _map_results(outliving, result)
+        return map_results(outliving, result)
 
 
-class _Copy(Tensor):
-    """What plain torch would give as a view of a parameter. A write to it would be lost."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, (name, _) = kwargs or {}, name_of(func)
-        targets = [] if name == "requires_grad_" else written_by(name, args, kwargs)
-        if any(isinstance(tensor, cls) for tensor in targets):
-            raise StokeError(
-                "This writes to a view or the .data of a parameter of add_frozen(shard=True), "
-                "which is only a copy. Write to the parameter itself on all ranks, as "
-                "load_state_dict() does, or to a .clone()."
-            )
-        with torch._C.DisableTorchFunctionSubclass():
-            memory = {memory_id(t) for t in tensors_in((args, kwargs)) if isinstance(t, cls)}
-            args, kwargs = map_tensors(_plain, (args, kwargs))
-        result = func(*args, **kwargs)
-        return _map_results(lambda t: t.as_subclass(cls) if memory_id(t) in memory else t, result)
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    return tensor.as_subclass(Tensor) if isinstance(tensor, _Copy) else tensor
-
-
-def _map_results(change: Callable[[Tensor], Tensor], result: Any) -> Any:
-    """Apply `change` to a tensor or to the parts of a split. No other result can be a view."""
-    if type(result) in (tuple, list):
-        return type(result)(change(x) if isinstance(x, Tensor) else x for x in result)
-    return change(result) if isinstance(result, Tensor) else result
+class _Copy(PassingCopy):
+    refusal = (
+        "This writes to a view or the .data of a parameter of add_frozen(shard=True), which is "
+        "only a copy. Write to the parameter itself on all ranks, as load_state_dict() does, or to "
+        "a .clone()."
+    )

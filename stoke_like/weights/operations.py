@@ -25,6 +25,8 @@ OF_THE_OBJECT = {
 }
 #: These take only the form of any tensor but their first argument.
 BY_EXAMPLE = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
+#: Those that may copy a tensor to another type or device.
+CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "contiguous"}
 _WRITING_OPERATORS = {
     *("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"),
     *("__ifloordiv__", "__imod__", "__iand__", "__ior__", "__ixor__"),

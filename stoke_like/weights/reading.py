@@ -3,7 +3,8 @@
 The package sees such a tensor as it is stored. This module alone sees it as the script does.
 """
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,13 @@ from stoke_like.runtime.library_shards import is_dtensor
 from stoke_like.runtime.nests import map_tensors, tensors_in
 
 T = TypeVar("T")
+#: The attribute in which a piece of a cut tensor has its `pieces.Mark`.
+PIECE_MARK = "_piece_mark"
+
+
+def as_the_script(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `func`, which then gets what the script's own call would."""
+    return func(*args, **kwargs)
 
 
 def with_whole_values(nest: T, *, for_gradients: bool = False) -> T:
@@ -34,6 +42,10 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _whole(tensor: Tensor) -> Tensor:
+    if (mark := vars(tensor).get(PIECE_MARK)) is not None and not mark.holders.is_passing:
+        with torch.no_grad():
+            whole: Tensor = mark.whole(tensor, "a read")
+        return whole
     if not (isinstance(tensor, nn.Parameter) or is_dtensor(tensor)) or _is_plain(tensor):
         return tensor
     values = tensor.detach()

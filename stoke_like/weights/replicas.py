@@ -2,7 +2,8 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,22 +19,32 @@ _EDITS_COMPARED_AT_ONCE = 3
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 2e-6, 1e-2
 
 
+class Repeats(NamedTuple):
+    """Under tensor parallelism, the parameters that are not cut, which all `tensor` ranks have."""
+
+    names: Container[str]
+    tensor: Communicator
+    world: Communicator
+
+
 class ReplicaCheck:
-    """Refuses weights that differ between `ranks`.
+    """Refuses weights that differ between `ranks`, and `repeats` that differ between theirs.
 
     An update can hide a difference, by giving all ranks the owner's values. So the digests of
     edited parameters are taken before it, and summed until they are compared.
     """
 
-    def __init__(self, ranks: Communicator, *, rounded: bool) -> None:
-        self._ranks = ranks
+    def __init__(
+        self, ranks: Communicator, *, rounded: bool, repeats: Repeats | None = None
+    ) -> None:
+        self._ranks, self._repeats = ranks, repeats
         self._tolerance = _TOLERANCE_IN_16_BITS if rounded else _TOLERANCE
         self._sums: dict[str, Tensor] = {}
         self._edits: Counter[str] = Counter()
 
     def record(self, name: str, whole: Tensor) -> None:
         """Keep the digest of a parameter that this rank has edited."""
-        if self._ranks.size > 1:
+        if self._ranks.size > 1 or self._repeats:
             self._sums[name] = _digest(whole, self._ranks.device) + self._sums.get(name, 0)
 
     def count(self, names: list[str]) -> bool:
@@ -46,7 +57,7 @@ class ReplicaCheck:
         sums, self._sums = self._sums, {}
         nothing = torch.zeros(4, device=self._ranks.device)
         digests = {name: sums.get(name, nothing) for name in self._edits}
-        _compare(self._ranks, digests, self._tolerance)
+        self._compare(self._ranks, digests, self._tolerance)
 
     def compare(
         self,
@@ -60,26 +71,41 @@ class ReplicaCheck:
         `exactly` says that no rank has a rounded view of them, whatever holds for the others.
         """
         ranks = ranks or self._ranks
-        if ranks.size > 1:
+        if ranks.size > 1 or self._repeats:
             digests = {name: _digest(tensor, ranks.device) for name, tensor in tensors.items()}
-            _compare(ranks, digests, _TOLERANCE if exactly else self._tolerance)
+            self._compare(ranks, digests, _TOLERANCE if exactly else self._tolerance)
+
+    def _compare(self, ranks: Communicator, digests: dict[str, Tensor], tolerance: float) -> None:
+        if not digests or (ranks.size == 1 and not self._repeats):
+            return
+        own = torch.stack(list(digests.values()))
+        differs = _differs(ranks, own, tolerance)
+        if (repeats := self._repeats) is not None:
+            is_repeated = torch.tensor([name in repeats.names for name in digests], device="cpu")
+            differs |= _differs(repeats.tensor, own, tolerance) & is_repeated
+            # So that all ranks raise, and not only the groups in which it differs.
+            differs = repeats.world.all_reduce(differs, "max")
+        if names := [name for name, flag in zip(digests, differs.tolist(), strict=True) if flag]:
+            raise differing_error(names)
 
 
-def _compare(ranks: Communicator, digests: Mapping[str, Tensor], tolerance: float) -> None:
-    if ranks.size == 1 or not digests:
-        return
-    own = torch.stack(list(digests.values()))
-    highest, negated_lowest = ranks.all_reduce(torch.stack([own, -own]), "max").cpu()
+def differing_error(names: list[str]) -> StokeError:
+    """The refusal of an edit that the ranks have not made alike."""
+    others = f", as do {len(names) - 1} more" if len(names) > 1 else ""
+    return StokeError(
+        f"Parameter {names[0]!r} differs between the ranks{others}. Something has edited "
+        f"it on only some of them, or with each rank's own data or random numbers. Make "
+        f"the same edit on all ranks: combine what it depends on with s.all_reduce or "
+        f"s.broadcast first. Or make it a buffer, of which all ranks take rank 0's."
+    )
+
+
+def _differs(ranks: Communicator, digests: Tensor, tolerance: float) -> Tensor:
+    """For each row of `digests`, whether it differs between the ranks."""
+    highest, negated_lowest = ranks.all_reduce(torch.stack([digests, -digests]), "max").cpu()
     allowed = tolerance * (highest[:, :1] + highest.abs())
-    differs = (highest + negated_lowest > allowed).any(1).tolist()
-    if names := [name for name, flag in zip(digests, differs, strict=True) if flag]:
-        others = f", as do {len(names) - 1} more" if len(names) > 1 else ""
-        raise StokeError(
-            f"Parameter {names[0]!r} differs between the ranks{others}. Something has edited "
-            f"it on only some of them, or with each rank's own data or random numbers. Make "
-            f"the same edit on all ranks: combine what it depends on with s.all_reduce or "
-            f"s.broadcast first. Or make it a buffer, of which all ranks take rank 0's."
-        )
+    differs: Tensor = (highest + negated_lowest > allowed).any(1)
+    return differs
 
 
 @torch.no_grad()

@@ -86,13 +86,13 @@ class _Block:
         #: On rank 0, what a 16-bit model's memory held, which an earlier `.data` may write to.
         self._before: dict[str, Tensor] = {}
         partial = [name for name, e in table.items() if e.shard.size < e.shape.numel()]
-        sharded = set().union(*keys.mesh.shard.gather_objects(partial))
+        sharded = set().union(*keys.mesh.model.gather_objects(partial))
         for name, entry in table.items():
             shown, exact = self._shown[name], entry.shard.master.dtype
             if shown.dtype != exact or (edits.shows_rounded and exact.itemsize > 2):
                 self._narrow[name] = shown.data
                 if name in sharded:
-                    masters = table.gather_everywhere(entry, keys.mesh.shard)
+                    masters = table.gather_everywhere(entry, keys.mesh.model)
                 else:
                     masters = entry.shard.master.detach().to(keys.mesh.device, copy=True)
                 masters = masters.reshape(entry.shape).detach()

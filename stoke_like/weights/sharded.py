@@ -77,7 +77,6 @@ class ShardedEdits(WatchedEdits):
             self.settle_copies([self._copies[entry.name]])
 
     def write_back(self, entry: ParameterEntry, whole: Tensor) -> None:
-        """Take a copy that the script has edited for the parameter's value."""
         self._write_whole(entry, whole)
         self._edited.add(entry.name)
         self._check.record(entry.name, whole)

@@ -16,11 +16,17 @@ from torch import Tensor, nn
 from stoke_like.errors import StokeError
 from stoke_like.runtime.callers import operation_is_a_librarys
 from stoke_like.runtime.nests import map_tensors
-from stoke_like.weights.operations import BY_EXAMPLE, OF_FORM, OF_THE_OBJECT, OF_VALUES, name_of
+from stoke_like.weights.operations import (
+    BY_EXAMPLE,
+    CONVERSIONS,
+    OF_FORM,
+    OF_THE_OBJECT,
+    OF_VALUES,
+    name_of,
+)
+from stoke_like.weights.piece_operations import on_cut_tensors
 from stoke_like.weights.reading import with_whole_values
 from stoke_like.weights.watch import watch_of
-
-_CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "contiguous"}
 
 
 class Form(NamedTuple):
@@ -75,6 +81,7 @@ class StandIn(nn.Parameter):
     """A parameter whose values are elsewhere. The libraries that manage it see it as it is."""
 
     __slots__ = ()
+    intercepts_pieces = True
     # Through `__torch_function__`, and not through the property of a watched parameter.
     data = vars(torch._C.TensorBase)["data"]
 
@@ -102,6 +109,8 @@ class StandIn(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not operation_is_a_librarys():
+            if (result := on_cut_tensors(func, args, kwargs)) is not NotImplemented:
+                return result
             name, is_attribute = name_of(func)
             is_own = name not in OF_VALUES if is_attribute else name in OF_THE_OBJECT
             if (name in OF_FORM or not is_own) and not _is_left_after_close(name, args):
@@ -113,7 +122,7 @@ class StandIn(nn.Parameter):
 def _is_left_after_close(name: str, args: Any) -> bool:
     """Whether this only describes or moves what a closed Stoke has left, which does no harm."""
     is_closed = bool(args) and isinstance(args[0], StandIn) and source_of(args[0]) is None
-    return is_closed and (name in OF_FORM or name in _CONVERSIONS or _assigns_data(name, args))
+    return is_closed and (name in OF_FORM or name in CONVERSIONS or _assigns_data(name, args))
 
 
 def _assigns_data(name: str, args: Any) -> bool:
@@ -130,7 +139,7 @@ def _for_the_script(func: Any, name: str, args: Any, kwargs: Any) -> Any:
             return func(torch.empty(shape, dtype=dtype, device="meta"), *args[1:], **kwargs)
         if name.endswith("_like") or name.startswith("new_"):
             args = (_blank(first), *args[1:])
-        elif name in _CONVERSIONS and _changes_nothing(func, first, args[1:], kwargs):
+        elif name in CONVERSIONS and _changes_nothing(func, first, args[1:], kwargs):
             return first
         elif _assigns_data(name, args) and args[1] is first:
             return None

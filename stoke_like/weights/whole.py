@@ -29,11 +29,16 @@ class WholeModelEdits(WatchedEdits):
         """Whether any weight has a second home."""
         entries = table.values()
         separate = any(e.aliased_by_backend or e.overwritten_from_master for e in entries)
-        return separate or mesh.gradient.size > 1
+        return separate or mesh.world.size > 1
 
     def take_optimizers_edits(self) -> bool:
         # A master may be the parameter itself, on the one rank that updates it.
         return bool(self.take_master_edits() + sum(map(WriteWatch.take, self._parameters)))
+
+    def write_back(self, entry: ParameterEntry, whole: Tensor) -> None:
+        entry.parameter.data.copy_(whole)
+        self._watches[entry.name].count_as_written()
+        self._settle_model()
 
     def after_step(self) -> None:
         super().after_step()
@@ -75,5 +80,7 @@ class WholeModelEdits(WatchedEdits):
         return entry.parameter.data
 
     def _write_whole(self, entry: ParameterEntry, whole: Tensor) -> None:
+        if entry.piece is not None:
+            entry.parameter.data.copy_(whole)
         if entry.overwritten_from_master:
             self._writer.write(entry, whole, quietly=True)

@@ -1,6 +1,7 @@
 """Driving DeepSpeed's engine, whatever the stage."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from stoke_like.backends.base import Backend, Setup
 from stoke_like.backends.deepspeed import internals
 from stoke_like.backends.deepspeed.library import deepspeed_for
+from stoke_like.backends.deepspeed.model_parallel import ModelParallelUnit
 from stoke_like.backends.deepspeed.settings import engine_settings
 from stoke_like.backends.parameter_types import ParameterTypes
 from stoke_like.configs import DeepspeedActivationCheckpointingConfig
@@ -51,9 +53,19 @@ class DeepSpeed(Backend):
         self._stepped = 0
         self._pending = False
         self._engines_optimizer = _StepCallbackOptimizer(self.leaves, self._on_step)
-        count = sum(entry.shape.numel() for entry in self.table.values())
+        mesh = setup.mesh
+        self._mpu = ModelParallelUnit(mesh) if mesh.tensor.size > 1 else None
+        # The mean size of a piece, so that ranks with uneven ones get the same settings.
+        count = sum(
+            math.prod(entry.piece.shape) // mesh.tensor.size if entry.piece else entry.shape.numel()
+            for entry in self.table.values()
+        )
         self._settings = engine_settings(self.status, parameter_count=count)
-        with deepspeed_for(self.communicator) as self._library, internals.starting(self._library):
+        with (
+            deepspeed_for(mesh.world) as self._library,
+            internals.starting(self._library),
+            internals.on_groups_of(self._mpu),
+        ):
             self._library.init_distributed(
                 torch.distributed.get_backend(),
                 auto_mpi_discovery=False,
@@ -71,7 +83,10 @@ class DeepSpeed(Backend):
             for buffer in self.module.buffers():
                 buffer.data = buffer.half() if buffer.dtype == torch.float32 else buffer
         self.engine, *_ = self._library.initialize(
-            model=self.module, optimizer=self._engines_optimizer, config=self._settings
+            model=self.module,
+            optimizer=self._engines_optimizer,
+            config=self._settings,
+            mpu=self._mpu,
         )
         self.undo.callback(internals.destroy, self._library, self.engine)
         if self.status.deepspeed_config.activation_checkpointing not in (None, _NO_CHECKPOINTING):
@@ -89,7 +104,8 @@ class DeepSpeed(Backend):
 
     def backward(self, call: BackwardCall) -> None:
         self._pending = True
-        self.engine.backward(call.loss * call.factor, scale_wrt_gas=False)
+        with internals.on_groups_of(self._mpu):
+            self.engine.backward(call.loss * call.factor, scale_wrt_gas=False)
 
     def update(self, apply: Callable[[], None]) -> None:
         self._apply, self._stepped = apply, 0
@@ -97,7 +113,8 @@ class DeepSpeed(Backend):
         for group in self._optimizer.param_groups[:1]:
             self._engines_optimizer.param_groups[0]["lr"] = group.get("lr", 0.0)
         try:
-            self.engine.step()
+            with internals.on_groups_of(self._mpu):
+                self.engine.step()
         finally:
             self._apply, self._pending = None, False
 

@@ -38,6 +38,16 @@ def starting(deepspeed: Any) -> Iterator[None]:
         yield
 
 
+def on_groups_of(mpu: object | None) -> contextlib.AbstractContextManager[Any]:
+    """A context in which the library takes its process groups from `mpu`, if there is one.
+
+    It would keep the last `mpu` for the life of the process, and use it for every other engine.
+    """
+    if mpu is None:
+        return contextlib.nullcontext()
+    return replaced(sys.modules["deepspeed.utils.groups"], "mpu", mpu)
+
+
 def destroy(deepspeed: Any, engine: Any) -> None:
     """End the engine. After an exception, without its usual wait for the device.
 

@@ -153,7 +153,7 @@ class Zero3(ParameterSharded, DeepSpeed):
     def _partition(self, entry: ParameterEntry, setup: Setup) -> Shard | None:
         """Shard one parameter. Returns this rank's exact values if they were rounded."""
         parameter, low = entry.parameter, self.precision.low
-        size = math.ceil(parameter.numel() / self.communicator.size)
+        size = math.ceil(entry.shape.numel() / self.communicator.size)
         start = self.communicator.rank * size
         needs_more = stage3_setup.has_second_partition(self._settings)
         setup.weights.place([parameter], None if needs_more else lambda _: Span(start, size))
@@ -170,7 +170,7 @@ class Zero3(ParameterSharded, DeepSpeed):
             exact = Shard.of(values, start)
             parameter.data = parameter.data.to(low)
         first = next(iter(self.table.values())).parameter
-        stage3_setup.partition_parameter(self._library, parameter, first, self._settings)
+        stage3_setup.partition_parameter(self._library, parameter, first, self._settings, self._mpu)
         return exact
 
     def _local_shard(self, entry: ParameterEntry) -> Shard:

@@ -54,7 +54,9 @@ def has_second_partition(settings: Any) -> bool:
     return bool(settings["zero_optimization"].get("zero_hpz_partition_size", 1) > 1)
 
 
-def partition_parameter(deepspeed: Any, parameter: Any, first: Any, settings: Any) -> None:
+def partition_parameter(
+    deepspeed: Any, parameter: Any, first: Any, settings: Any, mpu: Any
+) -> None:
     """Stage 3: shard one parameter now, with the settings that the `first` one was given.
 
     DeepSpeed would first broadcast rank 0's values, but each rank already has those that it keeps.
@@ -63,11 +65,13 @@ def partition_parameter(deepspeed: Any, parameter: Any, first: Any, settings: An
         if parameter is not first:
             first.convert_to_zero_parameters(param_list=[parameter])
             return
-        zero = deepspeed.runtime.config.DeepSpeedConfig(settings).zero_config
+        zero = deepspeed.runtime.config.DeepSpeedConfig(settings, mpu).zero_config
         offload = zero.offload_param
         deepspeed.zero.Init(
             module=nn.ParameterList([parameter]),
             config_dict_or_path=settings,
+            mpu=mpu,
+            data_parallel_group=mpu and mpu.get_data_parallel_group(),
             remote_device=offload.device if offload and offload.device != "none" else None,
             pin_memory=bool(offload and offload.pin_memory),
         )

@@ -200,7 +200,7 @@ class FSDP2(ParameterSharded):
     def _before_reshard(self, unit: nn.Module, args: Any, output: Any) -> Any:
         watches = self._watches[unit]
         for watch, (layer, key) in zip(watches, self._places[unit], strict=True):
-            if layer._parameters.get(key) is not watch.tensor:
+            if layer._parameters.get(key) is not watch.tensor and self._edits.uncut is None:
                 raise replaced_error(watch.name)
         self._edits.settle_copies(watches)
         output = without_memory_of((w.tensor for w in watches), self._layers[unit], output)

@@ -28,6 +28,7 @@ from stoke_like.runtime.callers import operation_is_a_librarys
 from stoke_like.runtime.nests import map_tensors, tensors_in
 from stoke_like.runtime.torch_internals import memory_id
 from stoke_like.weights import operations
+from stoke_like.weights.piece_operations import on_cut_tensors
 from stoke_like.weights.refusals import other_form_error, overwritten_error, tied_error
 from stoke_like.weights.sharded import Gatherer, ShardedEdits
 from stoke_like.weights.watch import form_of, is_backup, mark_as_backup
@@ -266,8 +267,11 @@ def _on_operation(
     if not all(issubclass(cls, kind) or kind is torch.nn.Parameter for kind in types):
         return NotImplemented
     kwargs, is_the_scripts = kwargs or {}, not operation_is_a_librarys()
+    is_the_scripts = is_the_scripts and not torch.compiler.is_compiling()
+    if is_the_scripts and (result := on_cut_tensors(func, args, kwargs)) is not NotImplemented:
+        return result
     with torch._C.DisableTorchFunctionSubclass():
-        if is_the_scripts and not torch.compiler.is_compiling():
+        if is_the_scripts:
             tensors = list(tensors_in((args, kwargs)))
             if run := _run_of([tensor for tensor in tensors if isinstance(tensor, DTensor)]):
                 return run._run(func, args, kwargs, tensors)

@@ -1,0 +1,33 @@
+"""The mesh in the terms that DeepSpeed has from Megatron."""
+
+import torch.distributed as dist
+
+from stoke_like.parallel.mesh import Mesh
+
+
+class ModelParallelUnit:
+    """DeepSpeed's `mpu`. ZeRO runs on its data-parallel group, which is our `gradient` axis.
+
+    The engine uses the model-parallel group only to agree on an overflow.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._data, self._model = mesh.gradient, mesh.tensor
+
+    def get_data_parallel_group(self) -> dist.ProcessGroup | None:
+        return self._data.group
+
+    def get_data_parallel_rank(self) -> int:
+        return self._data.rank
+
+    def get_data_parallel_world_size(self) -> int:
+        return self._data.size
+
+    def get_model_parallel_group(self) -> dist.ProcessGroup | None:
+        return self._model.group
+
+    def get_model_parallel_rank(self) -> int:
+        return self._model.rank
+
+    def get_model_parallel_world_size(self) -> int:
+        return self._model.size
