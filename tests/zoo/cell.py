@@ -93,9 +93,9 @@ def keep_the_group():
     _keepers.append(Stoke(torch.nn.Linear(1, 1), sgd, None, 1, **options))
 
 
-def on_a_backend(name, backend, folder, configs):
+def on_a_backend(name, backend, folder, configs, mesh=None):
     """This rank's `Result` or `Refusal`. Any other error, and any `StokeWarning`, is raised."""
-    with warnings.catch_warnings(), Job(backend, folder) as job:
+    with warnings.catch_warnings(), Job(backend, folder, mesh) as job:
         warnings.simplefilter("error", StokeWarning)
         try:
             return _train_with_a_resume(name, job, configs)
@@ -104,7 +104,7 @@ def on_a_backend(name, backend, folder, configs):
 
 
 def _train_with_a_resume(name, job, configs):
-    (first, second), held_out = _batches(name, job.rank)
+    (first, second), held_out = _batches(name, job.data_rank)
     options = {"batch_size_per_device": BATCH, "grad_accum_steps": ACCUMULATION, "configs": configs}
 
     s = job.stoke(_build(name, seed=0), **options)

@@ -37,3 +37,29 @@ REFUSALS = {
     ("deepspeed-zero3", "adaptive_softmax"): _different_modules("AdaptiveLogSoftmaxWithLoss"),
     ("deepspeed-zero3", "switch"): _different_modules("SwitchTransformersSparseMLP"),
 }
+
+
+def _mixes(layer, operation):
+    return f"{layer}' mixes positions outside attention, by {operation}", "context_parallel=1"
+
+
+_CONTEXT = {
+    # Its relative attention shifts each row of the scores against the one before.
+    "xlnet": _mixes("rel_attn", "getitem"),
+    # It lays its window of attention out as overlapping chunks of the sequence.
+    "longformer": _mixes("attention.self", "pad"),
+    "convbert": _mixes("depthwise", "conv1d"),
+    "mamba": _mixes("mixer", "conv1d"),
+    "mamba2": _mixes("mixer", "conv1d"),
+    "rwkv": _mixes("time_shift", "pad"),
+    "recurrent_gemma": _mixes("conv_1d", "conv1d"),
+    "jamba": _mixes("mamba", "conv1d"),
+    "qwen3_next": _mixes("linear_attn", "conv1d"),
+}
+_TENSOR = {}
+#: By the kind of parallelism and the language model: the words that the message must have.
+CUT_REFUSALS = {
+    (kind, name): words
+    for kind, listed in {"tensor": _TENSOR, "context": _CONTEXT}.items()
+    for name, words in listed.items()
+}

@@ -1,7 +1,7 @@
 """The rule for `scaled_dot_product_attention` on parts.
 
-Without a mask the ranks trade positions for heads, as in DeepSpeed-Ulysses, and the kernel keeps its
-causal path. With one they gather the keys and values, and each needs only its rows of the mask.
+Without a mask the ranks trade positions for heads, as in DeepSpeed-Ulysses, and the kernel keeps
+its causal path. With one they gather the keys and values, and each needs only its rows of the mask.
 """
 
 import contextlib

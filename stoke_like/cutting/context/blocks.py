@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stoke_like.cutting.context.autograd import saving_parts
 from stoke_like.cutting.context.layout import Layout, with_mean_gradient
-from stoke_like.cutting.context.part import Context, Part, as_part, like, whole
+from stoke_like.cutting.context.part import Context, Part, as_part, as_plain, like, whole
 from stoke_like.model.blocks import repeated_blocks
 from stoke_like.model.precompiled import unwrapped
 from stoke_like.pretrained.experts import fused_experts
@@ -47,7 +48,7 @@ def _have_parameters(layers: Iterator[nn.Module]) -> Iterator[bool]:
 def hidden_states(arguments: Arguments) -> Tensor | None:
     """A block's first floating-point argument, if it has a batch, a sequence and a width."""
     first = next((t for t in tensors_in(arguments) if t.is_floating_point()), None)
-    if first is None or first.is_nested or first.ndim != 3 or not first.numel():
+    if first is None or first.ndim != 3:
         return None
     return first
 
@@ -72,7 +73,9 @@ def call_cut(
         return entered.get(id(item), item)
 
     args, kwargs = arguments
-    return with_whole_tensors(forward(*enter(args), **{k: enter(v) for k, v in kwargs.items()}))
+    with saving_parts():
+        output = forward(*enter(args), **{name: enter(value) for name, value in kwargs.items()})
+    return with_whole_tensors(output)
 
 
 def with_whole_tensors(nest: Any) -> Any:
@@ -100,5 +103,5 @@ class _OnOwnTokens:
         layout = layouts.pop() if len(layouts) == 1 else None
         if layout is None or layout.dim or all(map(torch.is_floating_point, tensors)):
             return self.__wrapped__(*args, **kwargs)
-        args, kwargs = map_tensors(lambda tensor: tensor.as_subclass(Tensor), (args, kwargs))
+        args, kwargs = map_tensors(as_plain, (args, kwargs))
         return like(tensors[0], self.__wrapped__(*args, **kwargs))

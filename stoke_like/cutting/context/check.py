@@ -1,4 +1,4 @@
-"""The self-check of a context cut: a twin of the block runs cut and uncut, on the real arguments."""
+"""The self-check of a context cut: a block's twin runs cut and uncut, on the real arguments."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from stoke_like.cutting.context.blocks import Arguments, call_cut, hidden_states, keep_experts_local
 from stoke_like.cutting.context.layout import Layout
 from stoke_like.cutting.context.part import WAY_OUT, Context, Part, whole
+from stoke_like.cutting.context.rules import rule_for
 from stoke_like.cutting.twins import (
     TOLERANCE,
+    Blueprint,
     apart_from_the_run,
-    filled,
-    weightless_twin,
     worst_difference,
 )
 from stoke_like.errors import StokeError
 from stoke_like.parallel.communicator import Communicator
-from stoke_like.runtime.autograd import graph_nodes
+from stoke_like.runtime.autograd import fill_missing_gradient, graph_nodes
 from stoke_like.runtime.nests import map_tensors, tensors_in
 
 # Longer sequences are shortened to about this, so that the check needs little memory.
@@ -53,13 +53,11 @@ class _Observed:
 class BlockCheck:
     """The check of all blocks that are built alike. It also finds their sequence's dimension."""
 
-    def __init__(
-        self, name: str, block: nn.Module, model: nn.Module, ranks: Communicator, context: Context
-    ) -> None:
-        self._name, self._block, self._ranks, self._context = name, block, ranks, context
+    def __init__(self, name: str, block: nn.Module, ranks: Communicator) -> None:
+        self._name, self._ranks = name, ranks
         self._label = f"Block {name!r}, a {type(block).__name__},"
         try:
-            self._twin = weightless_twin(block, model)
+            self._blueprint = Blueprint(block)
         except Exception as error:
             raise StokeError(
                 f"{self._label} cannot be copied, which the self-check of context_parallel needs "
@@ -75,7 +73,7 @@ class BlockCheck:
         if is_longer and shape not in self._tried and max(shape[:2]) >= self._ranks.size:
             device = hidden_states(arguments).device  # type: ignore[union-attr]
             with apart_from_the_run(device):
-                self._check(filled(self._twin, self._block, device), arguments, shape)
+                self._check(self._blueprint.twin(device), arguments, shape)
             self._tried.add(shape)
         return None if self._dim is None or shape[self._dim] < self._ranks.size else self._dim
 
@@ -116,7 +114,7 @@ class BlockCheck:
     ) -> set[bool]:
         """Raise on all ranks unless the cut twin agrees. Returns what attention has shown."""
         observed = _Observed([self._name])
-        context = Context(self._context.rule_for, depth=1, observer=observed)
+        context = Context(rule_for, depth=1, observer=observed)
         layout = Layout(self._ranks, hidden_states(arguments).shape[dim], dim)  # type: ignore[union-attr]
 
         def forward(own: Arguments) -> Any:
@@ -190,11 +188,19 @@ def _results(
     generator = torch.Generator().manual_seed(1)
     if outputs := [tensor for tensor in outputs if tensor.requires_grad]:
         seeds = [_random_like(tensor, generator) for tensor in outputs]
-        gradients = torch.autograd.grad(
-            outputs, list(leaves.values()), seeds, materialize_grads=True
-        )
+        gradients = _gradients(outputs, list(leaves.values()), seeds)
         results |= {f"the gradient of {name}": g for name, g in zip(leaves, gradients, strict=True)}
     return results
+
+
+def _gradients(outputs: list[Tensor], leaves: list[Tensor], seeds: list[Tensor]) -> Any:
+    """`backward` may reach tensors of the real model, but a reentrant checkpoint needs it."""
+    if all(node.name() != "CheckpointFunctionBackward" for node in graph_nodes(outputs)):
+        return torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
+    for leaf in leaves:
+        leaf.grad = None
+    torch.autograd.backward(outputs, seeds)
+    return list(map(fill_missing_gradient, leaves))
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:

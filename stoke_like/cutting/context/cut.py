@@ -1,7 +1,6 @@
 """The cut of a model's sequences."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -52,7 +51,7 @@ class ContextCut(Cut):
         kinds = {name: _kind_of(name, block) for name, block in blocks.items()}
         for name, kind in kinds.items():
             if kind not in checks:
-                checks[kind] = BlockCheck(name, blocks[name], module, self._ranks, self._context)
+                checks[kind] = BlockCheck(name, blocks[name], self._ranks)
         undo.callback(setattr, self._context, "is_closed", True)
         for name, block in blocks.items():
             keep_experts_local(block, undo)
@@ -95,6 +94,9 @@ class ContextCut(Cut):
             self._without_sequence = self._without_sequence or name
             return forward(*args, **kwargs)
         self._has_seen_a_sequence = True
+        # In evaluation, torch's TransformerEncoder packs padded sequences for its fused kernels.
+        if hidden.is_nested or not hidden.numel():
+            return forward(*args, **kwargs)
         if (dim := check.sequence_dim((args, kwargs), hidden.shape)) is None:
             return forward(*args, **kwargs)
         layout = Layout(self._ranks, hidden.shape[dim], dim)
@@ -122,7 +124,7 @@ def _kind_of(name: str, block: nn.Module) -> Hashable:
 
 
 class _CutForward(OutsideCheckpoints):
-    """A forward that goes through `run`. A copy of the layer gets the plain one."""
+    """A forward that goes through `run`."""
 
     def __init__(self, layer: nn.Module, run: Callable[..., Any]) -> None:
         self.__wrapped__ = vars(layer).get("forward") or _ClassForward(layer)
@@ -130,9 +132,6 @@ class _CutForward(OutsideCheckpoints):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(self.__wrapped__, *args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self.__wrapped__, memo)
 
 
 class _ClassForward:

@@ -88,6 +88,11 @@ def as_part(own: Tensor, layout: Layout, context: Context) -> Part:
     return own
 
 
+def as_plain(tensor: Tensor) -> Tensor:
+    """What this rank holds of a tensor, as a plain one with the local shape."""
+    return tensor.as_subclass(Tensor) if isinstance(tensor, Part) else tensor
+
+
 def like(example: Tensor, own: Tensor) -> Tensor:
     """`own`, which was computed from the positions that `example` holds in the same dimension."""
     return as_part(own, example.layout_, example.context_) if isinstance(example, Part) else own
@@ -101,7 +106,7 @@ def whole(tensor: Tensor) -> Tensor:
     if context.is_closed:
         raise StokeError(
             "This tensor was made inside a block under context_parallel, and the other ranks have "
-            "the rest of its positions. Take its .cpu().numpy() or .tolist() before s.close()."
+            "the rest of its positions. Take its values, as by .tolist(), before s.close()."
         )
     with torch._C.DisableTorchFunctionSubclass():
         return layout.join(tensor)
@@ -168,13 +173,11 @@ class Operation:
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the function on other arguments, of which parts count as they are stored."""
-        if not self._has_others:
-            return self.func(*args, **kwargs)
+        return (self.call_on_plain if self._has_others else self.func)(*args, **kwargs)
 
-        def plain(tensor: Tensor) -> Tensor:
-            return tensor.as_subclass(Tensor) if isinstance(tensor, Part) else tensor
-
-        args, kwargs = _map(plain, args), {k: _map(plain, v) for k, v in kwargs.items()}
+    def call_on_plain(self, /, *args: Any, **kwargs: Any) -> Any:
+        """`call`, during which subclasses of tensors act as usual."""
+        args, kwargs = _map(as_plain, args), {k: _map(as_plain, v) for k, v in kwargs.items()}
         with torch._C._EnableTorchFunction():
             return self.func(*args, **kwargs)
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoke_like.cutting.context import products, shapes
+from stoke_like.cutting.context import autograd, products, shapes
 from stoke_like.cutting.context.attention import attention
 from stoke_like.cutting.context.layout import Layout
 from stoke_like.cutting.context.part import WAY_OUT, Operation, Part, positions_of, shape_of
@@ -36,7 +36,7 @@ _RANDOM = """
 # They ask about the object or its place in the graph, or only take its type and device.
 _OF_THE_OBJECT = """
     dim ndimension is_floating_point is_complex is_contiguous is_inference is_conj is_neg is_signed
-    is_pinned element_size get_device hash dir requires_grad retain_grad register_hook record_stream
+    is_pinned element_size get_device hash dir requires_grad retain_grad record_stream
     new_zeros new_ones new_empty new_full new_tensor result_type is_view has_storage untyped_storage
 """
 _MIXING = """
@@ -45,7 +45,7 @@ _MIXING = """
     unfold fold diff
 """
 _MIXING_KINDS = ("pool", "fft")
-_VIEWING_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag")
+_RULED_ATTRIBUTES = ("shape", "nbytes", "T", "mT", "H", "mH", "data", "real", "imag", "grad")
 #: The place of the argument that names the dimensions which each works along, and its default.
 _ALONG: dict[str, tuple[int, Any]] = {
     **dict.fromkeys(["sum", "mean", "prod", "var", "std", "var_mean", "std_mean"], (1, None)),
@@ -80,14 +80,16 @@ _TRAILING: dict[str, Callable[[Operation], int]] = {
 def rule_for(operation: Operation) -> Rule:
     """The function that carries an operation out."""
     func, name = operation.func, operation.name
-    if operation.is_attribute and name not in ("shape", "nbytes"):
-        is_view = name in _VIEWING_ATTRIBUTES and func.__name__ == "__get__"
-        return _by_name(name) if is_view else Operation.run
+    if operation.is_attribute:
+        is_ruled = name in _RULED_ATTRIBUTES and func.__name__ == "__get__"
+        return _by_name(name) if is_ruled else Operation.run
     module = getattr(func, "__module__", None) or ""
-    # The collectives of a tensor cut, and the backward of a reentrant checkpoint.
-    if module.startswith(("torch.distributed", "torch.autograd")):
+    if module.startswith("torch.autograd") or name == "backward":
+        return autograd.differentiate
+    if module.startswith("torch.distributed"):
+        # Inside a block it is a tensor cut's, between ranks with the same positions.
         is_inner = operation.context.depth or in_any_backward()
-        return Operation.run if is_inner else _outside
+        return Operation.run if is_inner else Operation.on_whole
     if module.startswith("torch._ops") or operation.kwargs.get("out") is not None:
         return Operation.on_whole
     if getattr(func, "__name__", "") in ("__bool__", "__int__", "__float__"):
@@ -136,9 +138,10 @@ def element_wise(op: Operation) -> Any:
 
 
 def _random(op: Operation) -> Any:
-    if op.name.endswith("dropout"):
-        if not (op.argument(1, "p", default=True) and op.argument(2, "training", "train")):
-            return element_wise(op)
+    if op.name.endswith("dropout") and not (
+        op.argument(1, "p") and op.argument(2, "training", "train")
+    ):
+        return element_wise(op)
     # The self-check compares with one process's draws. A generator of the script's is not cut.
     if op.context.observer or op.kwargs.get("generator"):
         return op.on_whole()
@@ -216,16 +219,6 @@ def _address(op: Operation) -> Any:
     )
 
 
-def _outside(op: Operation) -> Any:
-    """A script's own collective gets whole tensors. A gradient of a part would be one rank's."""
-    if op.func.__module__.startswith("torch.distributed"):
-        return op.on_whole()
-    raise StokeError(
-        f"{op.name}() was given a tensor from inside a block, of which this rank holds only some "
-        f"positions. Differentiate by the block's input or output, which are whole. Or: {WAY_OUT}"
-    )
-
-
 @functools.cache
 def _body_of(function: Any) -> Any:
     """A function of `torch.nn.functional` that does not hand itself to `__torch_function__`."""
@@ -245,6 +238,8 @@ _SPECIAL: dict[str, Rule] = {
     **dict.fromkeys(["repr", "format"], _description),
     **shapes.RULES,
     **products.RULES,
+    "register_hook": autograd.register_hook,
+    "grad": autograd.gradient,
     "data_ptr": _address,
     "where": _where,
     "scaled_dot_product_attention": attention,
