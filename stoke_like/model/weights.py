@@ -43,9 +43,8 @@ class InitialWeights:
         *,
         widen: Container[int],
         contiguous: bool,
-        pieces: Mapping[str, Piece] | None = None,
     ) -> None:
-        self._pieces: Mapping[str, Piece] = pieces or {}
+        self._pieces: Mapping[str, Piece] = {}
         self._contiguous = contiguous
         self._module = module
         self._communicator = communicator

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stoke_like.catalog import OWNER_BUCKET_BYTES
-from stoke_like.parallel.communicator import Communicator, as_bytes
+from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.parameters import ParameterEntry
 from stoke_like.parallel.regions import Region, Span
 
@@ -125,14 +125,14 @@ class Owners:
             staged: list[tuple[Region, Tensor, Tensor]] = []
             for transfer in needed(bucket.transfers):
                 if transfer.holder == self._ranks.rank:
-                    shards[transfer.owner].append(as_bytes(in_shard(transfer)))
+                    shards[transfer.owner].append(in_shard(transfer).view(torch.uint8))
                     continue
                 region, whole = transfer.region, whole_of(transfer.name).detach()
                 if inwards and region.is_cut:
                     staged.append((region, whole, part := whole.new_empty(region.size)))
                 else:
                     part = region.read(whole)
-                wholes[transfer.holder].append(as_bytes(part))
+                wholes[transfer.holder].append(part.view(torch.uint8))
             sources, targets = (shards, wholes) if inwards else (wholes, shards)
             self._all_to_all(sources, targets, device)
             for region, whole, part in staged:

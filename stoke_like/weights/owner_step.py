@@ -172,8 +172,6 @@ class OwnerSteps:
         status: StokeStatus,
         device: torch.device,
     ) -> None:
-        if isinstance(status, str):
-            status = types.SimpleNamespace(backend=status, tensor_parallel=1)
         #: Whether each rank keeps all of a parameter that is not cut, and so steps it by itself.
         self._keeps_uncut = sharding is OptimizerSharding.NONE
         self._sharding = OptimizerSharding.BY_ELEMENT if status.tensor_parallel > 1 else sharding

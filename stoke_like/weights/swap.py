@@ -59,7 +59,7 @@ class WeightSwap:
                 "the trained weights. Apply it before or after that block."
             )
         is_gathered = isinstance(self._edits, ShardedEdits) and self._model.shows_whole_parameters()
-        if is_gathered or getattr(self._edits, "uncut", None) is not None:
+        if is_gathered or self._edits.uncut is not None:
             raise StokeError(
                 "unsharded() has already gathered the weights, so an average cannot take their "
                 "place. Apply it first: `with average.applied(), s.unsharded() as module:`."

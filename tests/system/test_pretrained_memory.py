@@ -20,7 +20,7 @@ def private_memory():
     return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def load_and_write(backend, folder, dtype, kept=[]):  # noqa: B006 (freed memory would hide a peak)
+def load_and_write(backend, folder, dtype, tensor=1, kept=[]):  # noqa: B006 (freed memory would hide a peak)
     """The rise of this rank's private memory at its highest, and the processor time it took."""
     peak, done = [before := private_memory()], threading.Event()
 
@@ -33,14 +33,15 @@ def load_and_write(backend, folder, dtype, kept=[]):  # noqa: B006 (freed memory
     start = time.process_time()
     model = from_pretrained(LLAMA.cls, folder, dtype=torch.float32)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    kept.append(s := Stoke(model, optimizer, None, 1, backend=backend, verbose=False))
+    options = {"backend": backend, "tensor_parallel": tensor, "verbose": False}
+    kept.append(s := Stoke(model, optimizer, None, 1, **options))
     s.save_pretrained(f"{folder}-out", dtype=dtype)
     done.set()
     watcher.join()
     return peak[0] - before, time.process_time() - start - peak[1]
 
 
-def write_model(kind, scale, dtype, folder):
+def write_model(kind, scale, dtype, folder, **sizes):
     """Returns its size in fp32. Half of a Llama is in its embedding and its head."""
     import transformers
 
@@ -52,7 +53,7 @@ def write_model(kind, scale, dtype, folder):
         config |= dict(num_hidden_layers=6 * scale, vocab_size=1000, num_local_experts=4)
     cls = getattr(transformers, f"{kind}ForCausalLM")
     with torch.device("meta"):
-        model = cls(cls.config_class(**config)).to(dtype)
+        model = cls(cls.config_class(**config | sizes)).to(dtype)
     # Far faster than the initializers, and no two rows are alike.
     noise = torch.randn(2**16 + 1).to(dtype)
     for parameter in model.to_empty(device="cpu").parameters():
@@ -87,3 +88,23 @@ def test_four_ranks_need_under_half_of_the_model_and_linear_time(kind, dtype, tm
         given, got = (safe_open(tmp_path / n / "model.safetensors", "pt") for n in ("1", "1-out"))
         assert (keys := given.keys()) == got.keys()
         assert all(torch.equal(given.get_tensor(key), got.get_tensor(key)) for key in keys)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the memory from /proc")
+@pytest.mark.parametrize(("backend", "tensor"), [("ddp", 4), ("fsdp2", 2), ("deepspeed-zero3", 2)])
+def test_a_cut_model_is_never_whole_on_a_rank(backend, tensor, tmp_path):
+    from safetensors import safe_open
+
+    dtype, blocks = torch.bfloat16, {"num_hidden_layers": 20, "vocab_size": 1000}
+    write_model("Llama", 0, dtype, tmp_path / "0")
+    size = write_model("Llama", 1, dtype, tmp_path / "1", **blocks)
+    with forked(4, imports=IMPORTS, at_import={"DS_ACCELERATOR": "cpu"}) as ranks:
+        # The small one pays for the imports.
+        _, runs = (ranks.call(load_and_write, backend, tmp_path / n, dtype, tensor) for n in "01")
+    share = max(rise for rise, _ in runs) / size
+    print(f"{size / 1e6:.0f} MB, {backend}, tensor size {tensor}: {share:.2f}")
+    assert size > 400e6 and 0.2 < share < 0.6
+    given, got = (safe_open(tmp_path / n / "model.safetensors", "pt") for n in ("1", "1-out"))
+    assert (keys := given.keys()) == got.keys()
+    assert all(torch.equal(given.get_tensor(key), got.get_tensor(key)) for key in keys)
