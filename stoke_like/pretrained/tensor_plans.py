@@ -84,8 +84,15 @@ def discards_attention_weights(module: nn.Module, args: Any, kwargs: Mapping[str
 
     Its eager attention returns them at each call. `output_attentions` collects them by a hook.
     """
-    if module._forward_hooks or not type(module).__module__.startswith("transformers."):
+    # A script's own hook does not count, since the other ranks may not have it.
+    if not _is_of_transformers(type(module)) or any(
+        map(_is_of_transformers, module._forward_hooks.values())
+    ):
         return False
     config = vars(module).get("config")
     asked = kwargs.get("output_attentions") or getattr(config, "output_attentions", False)
     return config is not None and not asked and not any(arg is True for arg in args)
+
+
+def _is_of_transformers(definition: object) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith("transformers.")

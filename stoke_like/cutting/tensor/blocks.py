@@ -9,6 +9,7 @@ from torch import nn
 
 from stoke_like.cutting.tensor.fits import Fit
 from stoke_like.cutting.tensor.forwards import CutForward, Region, cut_forwards
+from stoke_like.cutting.tensor.hooks import HookWatch
 from stoke_like.cutting.tensor.plan import Block
 from stoke_like.pretrained.tensor_plans import discards_attention_weights
 from stoke_like.runtime.nests import tensors_in
@@ -29,8 +30,7 @@ def cut_block(
     for layer in block.layers:
         cut_forwards(layer, region, undo, at)
     if find_fit is not None:
-        is_twin = at(block.module) is not block.module
-        _BlockForward(at(block.module), region, undo, find_fit, is_twin)
+        _BlockForward(at(block.module), region, undo, find_fit, block)
 
 
 class _BlockForward(CutForward):
@@ -40,10 +40,11 @@ class _BlockForward(CutForward):
     """
 
     def __init__(
-        self, module: nn.Module, region: Region, undo: ExitStack, find_fit: FitFinder, is_twin: bool
+        self, module: nn.Module, region: Region, undo: ExitStack, find_fit: FitFinder, block: Block
     ) -> None:
         super().__init__(module, region, undo)
-        self._find_fit, self._is_twin = find_fit, is_twin
+        self._find_fit, self._is_twin = find_fit, module is not block.module
+        self._hooks = None if self._is_twin else HookWatch(block)
         self._adapted_in_backward = ExitStack()
         undo.callback(self._end_backward)
 
@@ -56,6 +57,8 @@ class _BlockForward(CutForward):
         fit = self._find_fit(args, kwargs)
         if not fit.opens_region:
             return self.__wrapped__(*args, **kwargs)
+        if self._hooks is not None:
+            self._hooks.look()
         args, kwargs = fit.split_inputs((args, kwargs), region.exchange)
         with ExitStack() as stack:
             stack.callback(region.close)

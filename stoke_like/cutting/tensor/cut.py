@@ -12,6 +12,7 @@ from stoke_like.cutting.tensor.exchange import Exchange
 from stoke_like.cutting.tensor.fits import Fit
 from stoke_like.cutting.tensor.forwards import Region
 from stoke_like.cutting.tensor.plan import Block, pieces_of, plan_blocks
+from stoke_like.cutting.tensor.stray_reads import WatchedForward
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.regions import Piece
 from stoke_like.pretrained.tensor_plans import is_conv1d
@@ -34,9 +35,11 @@ class TensorCut(Cut):
             for block in blocks
             if _has_own_code(block)
         }
-        for block in blocks:
+        regions = {block: Region(self, exchange) for block in blocks}
+        for block, region in regions.items():
             find_fit = checks[block].find_fit if block in checks else None
-            cut_block(block, Region(self, exchange), find_fit, undo)
+            cut_block(block, region, find_fit, undo)
+        WatchedForward(module, self, regions, undo)
         _avoid_fused_encoders(module, blocks, undo)
 
 

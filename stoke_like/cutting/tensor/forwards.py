@@ -31,6 +31,8 @@ class Region:
         self.cut, self.exchange = cut, exchange
         self.stream = OwnStream(exchange.rank)
         self.in_forward = self.in_backward = False
+        #: What hides each cut parameter, by its module and key, from code outside the block.
+        self.tripwires: list[tuple[nn.Module, str, Tensor]] = []
         self._shared: list[tuple[Tensor, int, Tensor]] = []
 
     @property
@@ -50,6 +52,18 @@ class Region:
         self._shared.append((x, version, self.exchange.share(x)))
         return self._shared[-1][2]
 
+    def set_tripwires(self) -> None:
+        """Put the `tripwires` in place."""
+        for leaf, key, tripwire in self.tripwires:
+            vars(leaf)[key] = tripwire
+
+    def remove_tripwires(self) -> list[tuple[nn.Module, str, Tensor]]:
+        """Show the parameters again, and return what hid them."""
+        removed, self.tripwires = self.tripwires, []
+        for leaf, key, _ in removed:
+            vars(leaf).pop(key, None)
+        return removed
+
     def close(self) -> None:
         """End the block's forward."""
         self.in_forward = False
@@ -57,11 +71,11 @@ class Region:
         self.stream.leave()
 
 
-class CutForward:
-    """A forward that takes the place of a module's own, and stands down while the cut does."""
+class WrappedForward:
+    """A forward that takes the place of a module's own until `undo` is closed."""
 
-    def __init__(self, module: nn.Module, region: Region, undo: ExitStack) -> None:
-        self._module, self._region = module, region
+    def __init__(self, module: nn.Module, undo: ExitStack) -> None:
+        self._module = module
         self._own: Callable[..., Any] | None = vars(module).get("forward")
         replace(module, "forward", self, undo)
 
@@ -70,9 +84,27 @@ class CutForward:
         # Looked up at each call, since FSDP2 gives the module another class.
         return self._own or type(self._module).forward.__get__(self._module)
 
+
+class CutForward(WrappedForward):
+    """The forward of a block or of one of its layers, which stands down while the cut does."""
+
+    def __init__(self, module: nn.Module, region: Region, undo: ExitStack) -> None:
+        super().__init__(module, undo)
+        self._region = region
+
     @uncompiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self._run if self._region.cut.is_active else self.__wrapped__)(*args, **kwargs)
+        region = self._region
+        if not region.cut.is_active:
+            return self.__wrapped__(*args, **kwargs)
+        if not region.tripwires:
+            return self._run(*args, **kwargs)
+        tripwires = region.remove_tripwires()
+        try:
+            return self._run(*args, **kwargs)
+        finally:
+            region.tripwires = tripwires
+            region.set_tripwires()
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

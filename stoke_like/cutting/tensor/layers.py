@@ -36,10 +36,15 @@ class Layer:
 
     def pieces(self, rank: int) -> Iterator[tuple[nn.Module, str, Piece]]:
         """A rank's piece of each parameter that is cut, with its module and its key there."""
+        for leaf, key, dim in self.places():
+            yield leaf, key, Piece(tuple(getattr(leaf, key).shape), dim, self.shares[rank])
+
+    def places(self) -> Iterator[tuple[nn.Module, str, int]]:
+        """The module and the key of each parameter that is cut, and the dimension."""
         for leaf in self.leaves:
             for key, dim in self._cut_dimensions(leaf).items():
-                if (parameter := leaf._parameters.get(key)) is not None:
-                    yield leaf, key, Piece(tuple(parameter.shape), dim, self.shares[rank])
+                if leaf._parameters.get(key) is not None:
+                    yield leaf, key, dim
 
     def _cut_dimensions(self, leaf: nn.Module) -> dict[str, int]:
         if self.key is not None:

@@ -70,7 +70,7 @@ def plan_blocks(
     layers = [
         layer
         for layer in _layers(module, match_plan(module, plan), size)
-        if not any(id(leaf._parameters[key]) in kept_whole for leaf, key, _ in layer.pieces(0))
+        if not any(id(leaf._parameters[key]) in kept_whole for leaf, key, _ in layer.places())
     ]
     layers = _with_consistent_ties(module, layers)
     ends = {end for end in module.modules() if isinstance(end, nn.Embedding)}
