@@ -5,10 +5,12 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 VOCABULARY = 512
 Row = dict[str, object]
@@ -79,6 +81,18 @@ def race(
         for name, own in times.items()
     }
     return {"seconds": statistics.median(base), "ratios": ratios}
+
+
+class Collectives(TorchDispatchMode):
+    """Counts the collectives that are launched inside it."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented
+        self.count += "c10d" in func.namespace and not func.__name__.startswith(("wait", "_wrap"))
+        return func(*args, **(kwargs or {}))
 
 
 def require_same(weights: Mapping[str, Mapping[str, Tensor]], tolerance: float) -> None:

@@ -4,16 +4,14 @@ import json
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from by_hand import ADAMW
-from common import GPT, Row, race, tokens
+from common import GPT, Collectives, Row, race, tokens
 from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from stoke_like import Stoke
 
@@ -24,16 +22,6 @@ def optimizers(model: GPT) -> list[Optimizer]:
     hidden = [p for p in model.blocks.parameters() if p.ndim == 2]
     others = [p for p in model.parameters() if all(p is not q for q in hidden)]
     return [torch.optim.Muon(hidden), torch.optim.AdamW(others, **ADAMW)]
-
-
-class Collectives(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented
-        self.count += "c10d" in func.namespace and not func.__name__.startswith(("wait", "_wrap"))
-        return func(*args, **(kwargs or {}))
 
 
 def measure() -> list[Row]:

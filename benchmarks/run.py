@@ -19,6 +19,7 @@ TITLES = {
     "one-process": "One process: time per micro-step",
     "backends": "Several ranks: time per update",
     "muon": "Muon with AdamW on several ranks: time per update",
+    "tensor-parallel": "Tensor parallelism beside parallelize_module: time per update",
     "memory": "Several ranks: peak memory",
     "checkpoints": "Checkpoints under FSDP2: time",
     "chunked-loss": "The chunked loss: a step on 2,048 tokens, with a vocabulary of 32,000",
@@ -45,6 +46,8 @@ def measure(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
             return run([*launch, str(HERE / "checkpoints.py"), folder])
     if part == "muon":
         return run([*launch, str(HERE / "muon.py")])
+    if part == "tensor-parallel":
+        return run([*launch, str(HERE / "tensor_parallel.py")]) if ranks > 1 else []
     flags = ["--memory"] if part == "memory" else []
     env = EXACT_MEMORY if flags else {}
     script = str(HERE / "backends.py")
