@@ -45,12 +45,15 @@ def _have_parameters(layers: Iterator[nn.Module]) -> Iterator[bool]:
     return (next(layer.parameters(), None) is not None for layer in layers)
 
 
-def hidden_states(arguments: Arguments) -> Tensor | None:
-    """A block's first floating-point argument, if it has a batch, a sequence and a width."""
-    first = next((t for t in tensors_in(arguments) if t.is_floating_point()), None)
-    if first is None or first.ndim != 3:
-        return None
-    return first
+def has_sequence(arguments: Arguments) -> bool:
+    """Whether a block has hidden states, with a batch, a sequence and a width."""
+    has_floats = any(map(torch.is_floating_point, tensors_in(arguments)))
+    return has_floats and hidden_states(arguments).ndim == 3
+
+
+def hidden_states(arguments: Arguments) -> Tensor:
+    """A block's first floating-point argument."""
+    return next(filter(torch.is_floating_point, tensors_in(arguments)))
 
 
 def call_cut(
@@ -58,7 +61,6 @@ def call_cut(
 ) -> Any:
     """Call a block's forward with its hidden states cut, and return its whole output."""
     hidden = hidden_states(arguments)
-    assert hidden is not None
     entered: dict[int, Tensor] = {id(hidden): as_part(layout.take(whole(hidden)), layout, context)}
 
     def enter(item: Any) -> Any:

@@ -1,7 +1,6 @@
 """The self-check of a context cut: a block's twin runs cut and uncut, on the real arguments."""
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,8 +11,9 @@ from torch import Tensor, nn
 
 from stoke_like.cutting.context.blocks import Arguments, call_cut, hidden_states, keep_experts_local
 from stoke_like.cutting.context.layout import Layout
-from stoke_like.cutting.context.part import WAY_OUT, Context, Part, whole
+from stoke_like.cutting.context.part import WAY_OUT, Context
 from stoke_like.cutting.context.rules import rule_for
+from stoke_like.cutting.context.trial_arguments import fresh_copy, random_like, shortenings
 from stoke_like.cutting.twins import (
     TOLERANCE,
     Blueprint,
@@ -23,13 +23,14 @@ from stoke_like.cutting.twins import (
 from stoke_like.errors import StokeError
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.runtime.autograd import fill_missing_gradient, graph_nodes
-from stoke_like.runtime.nests import map_tensors, tensors_in
+from stoke_like.runtime.nests import tensors_in
 
-# Longer sequences are shortened to about this, so that the check needs little memory.
-_SHORT = 32
 # A check on fewer positions is repeated when more come.
 _ENOUGH = 16
-_DEPTH_COPIED = 6
+_USE_SDPA = (
+    "If its attention is a kernel such as flash or flex attention, use "
+    'scaled_dot_product_attention, in transformers by attn_implementation="sdpa".'
+)
 
 
 @attrs.define
@@ -54,7 +55,7 @@ class BlockCheck:
     """The check of all blocks that are built alike. It also finds their sequence's dimension."""
 
     def __init__(self, name: str, block: nn.Module, ranks: Communicator) -> None:
-        self._name, self._ranks = name, ranks
+        self._name, self._block, self._ranks = name, block, ranks
         self._label = f"Block {name!r}, a {type(block).__name__},"
         try:
             self._blueprint = Blueprint(block)
@@ -64,41 +65,47 @@ class BlockCheck:
                 f"({error}). Keep what cannot be copied outside the blocks. Or: {WAY_OUT}"
             ) from error
         self._dim: int | None = None
-        self._checked_length = 0
-        self._tried: set[torch.Size] = set()
+        # The longest sequence that was checked, in training and in evaluation.
+        self._checked = {True: 0, False: 0}
+        self._tried: set[tuple[bool, torch.Size]] = set()
 
-    def sequence_dim(self, arguments: Arguments, shape: torch.Size) -> int | None:
-        """Where hidden states of this shape are cut, or None if they are too short for it."""
-        is_longer = self._dim is None or self._checked_length < min(shape[self._dim], _ENOUGH)
-        if is_longer and shape not in self._tried and max(shape[:2]) >= self._ranks.size:
-            device = hidden_states(arguments).device  # type: ignore[union-attr]
-            with apart_from_the_run(device):
-                self._check(self._blueprint.twin(device), arguments, shape)
-            self._tried.add(shape)
+    def sequence_dim(self, arguments: Arguments) -> int | None:
+        """Where these hidden states are cut, or None if they are too short. It checks if due."""
+        hidden, training = hidden_states(arguments), self._block.training
+        shape, dim = hidden.shape, self._dim
+        is_due = dim is None or self._checked[training] < min(shape[dim], _ENOUGH)
+        if is_due and (training, shape) not in self._tried and max(shape[:2]) >= self._ranks.size:
+            with apart_from_the_run(hidden.device):
+                if (dim := self._check(arguments)) is not None:
+                    self._dim, self._checked[training] = dim, shape[dim]
+            self._tried.add((training, shape))
         return None if self._dim is None or shape[self._dim] < self._ranks.size else self._dim
 
-    def _check(self, twin: nn.Module, arguments: Arguments, shape: torch.Size) -> None:
+    def _check(self, arguments: Arguments) -> int | None:
         """The sequence is the second dimension, unless attention shows that it is the first."""
-        arguments, expected = self._uncut(twin, arguments, shape)
-        short = hidden_states(arguments).shape  # type: ignore[union-attr]
+        hidden = hidden_states(arguments)
+        twin = self._blueprint.twin(hidden.device).train(self._block.training)
+        for layer in twin.modules():
+            layer.training &= not isinstance(layer, nn.Dropout)
+        arguments, expected = self._uncut(twin, arguments, hidden.shape)
+        if twin.training and _has_drawn(hidden.device):
+            arguments, expected = self._uncut(twin.eval(), arguments, hidden.shape)
+        long_enough = [size >= self._ranks.size for size in hidden_states(arguments).shape[:2]]
         keep_experts_local(twin, ExitStack())
         for dim in (1, 0) if self._dim is None else (self._dim,):
-            if short[dim] < self._ranks.size:
-                continue
-            attentions = self._compare(twin, arguments, expected, dim)
-            if self._dim is not None or True in attentions or (dim == 1 and not attentions):
-                self._dim, self._checked_length = dim, shape[dim]
-                return
-        # It attends across something else, such as channels. Either cut is right.
-        if min(short[:2]) >= self._ranks.size:
-            self._dim, self._checked_length = 1, shape[1]
+            if long_enough[dim]:
+                attentions = self._compare(twin, arguments, expected, dim)
+                if self._dim is not None or True in attentions or (dim == 1 and not attentions):
+                    return dim
+        # It may attend across something else, such as channels. Then either cut is right.
+        return 1 if all(long_enough) else None
 
     def _uncut(
         self, twin: nn.Module, arguments: Arguments, shape: torch.Size
     ) -> tuple[Arguments, dict[str, Tensor]]:
         """The shortest arguments that the twin takes, and what it gives for them."""
         failure = None
-        for shortened in _shortenings(arguments, max(shape[:2]), self._ranks.size):
+        for shortened in shortenings(arguments, max(shape[:2]), self._ranks.size):
             try:
                 return shortened, _results(twin, shortened, lambda a: twin(*a[0], **a[1]))
             except Exception as error:
@@ -106,7 +113,7 @@ class BlockCheck:
         raise StokeError(
             f"{self._label} fails without any cut, on a copy with random fp32 weights that the "
             f"self-check of context_parallel runs: {failure!r}. If one process fails too, mend "
-            f"that. Or: {WAY_OUT}"
+            f"that. {_USE_SDPA} Or: {WAY_OUT}"
         ) from failure
 
     def _compare(
@@ -115,7 +122,7 @@ class BlockCheck:
         """Raise on all ranks unless the cut twin agrees. Returns what attention has shown."""
         observed = _Observed([self._name])
         context = Context(rule_for, depth=1, observer=observed)
-        layout = Layout(self._ranks, hidden_states(arguments).shape[dim], dim)  # type: ignore[union-attr]
+        layout = Layout(self._ranks, hidden_states(arguments).shape[dim], dim)
 
         def forward(own: Arguments) -> Any:
             output = call_cut(twin, own, layout, context)
@@ -130,7 +137,7 @@ class BlockCheck:
         except Exception as error:
             raise StokeError(
                 f"{self._label} cannot run on a part of the sequence. In {observed.layers[-1]!r} "
-                f"it fails with {error!r}. {WAY_OUT}"
+                f"it fails with {error!r}. {_USE_SDPA} Or: {WAY_OUT}"
             ) from error
         for name, _ in twin.named_parameters():
             if (key := f"the gradient of {name!r}") in found:
@@ -180,17 +187,24 @@ def _results(
 ) -> dict[str, Tensor]:
     """The outputs, and the gradients of inputs and parameters, each under words for it."""
     torch.manual_seed(0)
-    own, inputs = _fresh(arguments)
+    own, inputs = fresh_copy(arguments)
     outputs = [tensor for tensor in tensors_in(forward(own)) if tensor.is_floating_point()]
     results = {f"output {index}": tensor.detach() for index, tensor in enumerate(outputs)}
     leaves = {f"input {index}": tensor for index, tensor in enumerate(inputs)}
     leaves |= {repr(name): p for name, p in twin.named_parameters() if p.requires_grad}
     generator = torch.Generator().manual_seed(1)
     if outputs := [tensor for tensor in outputs if tensor.requires_grad]:
-        seeds = [_random_like(tensor, generator) for tensor in outputs]
+        seeds = [random_like(tensor, generator) for tensor in outputs]
         gradients = _gradients(outputs, list(leaves.values()), seeds)
         results |= {f"the gradient of {name}": g for name, g in zip(leaves, gradients, strict=True)}
     return results
+
+
+def _has_drawn(device: torch.device) -> bool:
+    """Whether `_results` has used random numbers, as dropout does that is no layer of its own."""
+    now = torch.rand(4, device=device), torch.rand(4, device="cpu")
+    torch.manual_seed(0)
+    return not all(torch.equal(drawn, torch.rand_like(drawn)) for drawn in now)
 
 
 def _gradients(outputs: list[Tensor], leaves: list[Tensor], seeds: list[Tensor]) -> Any:
@@ -201,66 +215,3 @@ def _gradients(outputs: list[Tensor], leaves: list[Tensor], seeds: list[Tensor])
         leaf.grad = None
     torch.autograd.backward(outputs, seeds)
     return list(map(fill_missing_gradient, leaves))
-
-
-def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    values = torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
-    return values.to(tensor.device)
-
-
-def _fresh(arguments: Arguments) -> tuple[Arguments, list[Tensor]]:
-    """A copy in fp32 that the twin may write to, with random hidden states, and its leaves."""
-    hidden, copies, leaves = hidden_states(arguments), dict[int, Tensor](), []
-
-    def fresh(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:
-            made = whole(tensor).detach().clone()
-            if tensor is hidden:
-                made = _random_like(made, torch.Generator().manual_seed(2))
-            made = made.float() if made.is_floating_point() else made
-            if tensor is hidden or tensor.requires_grad:
-                leaves.append(made.requires_grad_())
-            copies[id(tensor)] = made.clone()
-        return copies[id(tensor)]
-
-    return map_tensors(fresh, arguments, partial(_copied, depth=_DEPTH_COPIED)), leaves
-
-
-def _copied(item: Any, depth: int) -> Any:
-    """A copy of an object that a block may write to, such as a cache."""
-    if isinstance(item, Tensor):
-        return item.detach() if isinstance(item, Part) else item.detach().clone()
-    if not depth or callable(item):
-        return item
-    if type(item) in (list, tuple):
-        return type(item)(_copied(value, depth - 1) for value in item)
-    if type(item) is dict:
-        return {key: _copied(value, depth - 1) for key, value in item.items()}
-    if not getattr(item, "__dict__", None) or (made := copy.copy(item)) is item:
-        return item
-    vars(made).update(_copied(vars(item), depth))
-    return made
-
-
-def _shortenings(arguments: Arguments, length: int, ranks: int) -> Iterator[Arguments]:
-    """Guesses at the arguments for fewer positions, and at last the arguments as they are.
-
-    A dimension may have the sequence's size by chance, as the width of a head can.
-    """
-    short, hidden = -(-_SHORT // ranks) * ranks, hidden_states(arguments)
-
-    def shortened(tensor: Tensor, only_first: bool) -> Tensor:
-        dims = [dim for dim, size in enumerate(tensor.shape) if size == length]
-        if tensor is hidden:
-            dims = [dim for dim in dims if dim < 2]
-        elif only_first and tensor.ndim <= 3:
-            dims = dims[:1]
-        result = tensor.detach()
-        for dim in dims:
-            result = result.narrow(dim, 0, short)
-        return result.requires_grad_() if tensor.requires_grad else result
-
-    for only_first in (False, True) if length > short else ():
-        made = {id(t): shortened(t, only_first) for t in tensors_in(arguments)}
-        yield map_tensors(lambda tensor, made=made: made[id(tensor)], arguments)  # type: ignore[misc]
-    yield arguments

@@ -12,6 +12,7 @@ from stoke_like.cutting.base import Cut
 from stoke_like.cutting.context.blocks import (
     blocks_to_cut,
     call_cut,
+    has_sequence,
     hidden_states,
     keep_experts_local,
     with_whole_tensors,
@@ -90,14 +91,14 @@ class ContextCut(Cut):
         # A block that another one calls is given parts already.
         if not self.is_active or self._context.depth:
             return forward(*args, **kwargs)
-        if (hidden := hidden_states((args, kwargs))) is None:
+        if not has_sequence((args, kwargs)):
             self._without_sequence = self._without_sequence or name
             return forward(*args, **kwargs)
-        self._has_seen_a_sequence = True
+        self._has_seen_a_sequence, hidden = True, hidden_states((args, kwargs))
         # In evaluation, torch's TransformerEncoder packs padded sequences for its fused kernels.
         if hidden.is_nested or not hidden.numel():
             return forward(*args, **kwargs)
-        if (dim := check.sequence_dim((args, kwargs), hidden.shape)) is None:
+        if (dim := check.sequence_dim((args, kwargs))) is None:
             return forward(*args, **kwargs)
         layout = Layout(self._ranks, hidden.shape[dim], dim)
         with self._inside_a_block():

@@ -37,7 +37,7 @@ _RANDOM = """
 _OF_THE_OBJECT = """
     dim ndimension is_floating_point is_complex is_contiguous is_inference is_conj is_neg is_signed
     is_pinned element_size get_device hash dir requires_grad retain_grad record_stream
-    new_zeros new_ones new_empty new_full new_tensor result_type is_view has_storage untyped_storage
+    new_zeros new_ones new_empty new_full result_type is_view has_storage untyped_storage
 """
 _MIXING = """
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution
@@ -161,7 +161,8 @@ def _conversion(op: Operation) -> Any:
 def _along(op: Operation) -> Any:
     """An operation along some dimensions, which may drop them, or in `stack` adds one."""
     place, default = _ALONG[op.name]
-    named = op.argument(place, "dim", "dims", "axis", default=default)
+    named = op.argument(place, "dim", "dims", "axis", "other", default=default)
+    named = op.args[1:] if op.name == "flip" and len(op.args) > 2 else named
     if isinstance(named, Tensor) and op.name in ("max", "min"):
         return element_wise(op)
     layout, ndim, dims = op.layout, op.lead.ndim, _listed(named)
@@ -172,7 +173,7 @@ def _along(op: Operation) -> Any:
     # An empty cache joins with anything.
     filled = [tensor for tensor in op.tensors if tensor.numel()]
     if layout.dim in dims and op.name != "stack":
-        if op.name.startswith(("cat", "concat")) and len(filled) == 1:
+        if op.name.startswith(("cat", "concat")) and len(filled) == 1 and op.lead.numel():
             return op.as_parts(op.run(), layout)
         return op.on_whole(mixes=not moves)
     is_first = op.tensors[0] is op.lead

@@ -48,7 +48,7 @@ def _reshape(op: Operation) -> Any:
     if op.tensors[0] is not op.lead:
         # It only takes the part's shape.
         return op.run(lambda t: _probe(t) if isinstance(t, Part) else t)
-    if op.writes or any(isinstance(value, torch.dtype) for value in op.args):
+    if op.writes or any(isinstance(v, torch.dtype) for v in (*op.args, *op.kwargs.values())):
         return op.on_whole()
     shape = op.run(lambda t: _probe(t) if t.ndim else t).shape
     layout = op.layout

@@ -280,6 +280,19 @@ def test_a_tiny_first_batch_does_not_pass_for_a_check():
 
 
 @on_ranks
+def test_code_that_runs_only_in_training_is_checked_after_an_evaluation():
+    def in_training(layer, x):
+        return _written_through_a_view(layer, x) if layer.training else x
+
+    with new_job() as job:
+        s = job.stoke(job.model(decoder(lambda: Mixing(nn.Identity(), in_training))).eval())
+        s.model(**padded(0))
+        s.model_access.train()
+        with job.refused("blocks.0", "is off by"):
+            s.model(**padded(0))
+
+
+@on_ranks
 def test_a_model_without_blocks_or_without_sequences_is_refused():
     with new_job() as job:
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))

@@ -72,7 +72,7 @@ GATHERED = {
     "sum": lambda x: x.sum(),
     "mean of positions": lambda x: x.mean(1),
     "shift": lambda x: x[:, 1:] - x[:, :-1],
-    "roll": lambda x: x.roll(1, 1) + x.roll(1) + x.flip(1),
+    "roll": lambda x: x.roll(1, 1) + x.roll(1) + x.flip(0, 1),
     "running sum": lambda x: x.cumsum(-2),
     "triangle": lambda x: x.tril(),
     "chunks": lambda x: x.view(BATCH, 2, 2, WIDTH),
@@ -80,6 +80,8 @@ GATHERED = {
     "over positions": lambda x: table(3, LENGTH) @ x + F.linear(x.mT, table(3, LENGTH)).mT,
     "into whole": lambda x: table(*x.shape).add_(x),
     "repeated": lambda x: x.repeat(1, 2, 1),
+    "bits": lambda x: x.tril() * (x.detach().view(dtype=torch.int32) % 2).tril(),
+    "copies": lambda x: x.tril() + torch.as_tensor(x).sum() + x.new_tensor(x.tolist()),
     "number": lambda x: table(2) * float(x[0, 0, 0].detach()) + x.max(),
 }
 
