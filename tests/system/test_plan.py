@@ -82,9 +82,9 @@ def uneven():
 
 
 def pairs():
-    """Three of its four pairs of layers have a plan."""
-    module = nn.Sequential(*(model()[:2] for _ in range(4)))
-    module.tp_plan = {f"{i}.{j}": ("colwise", "rowwise")[j] for i in range(3) for j in range(2)}
+    """Nine of its twelve pairs of layers have a plan."""
+    module = nn.Sequential(*(model()[:2] for _ in range(12)))
+    module.tp_plan = {f"{i}.{j}": ("colwise", "rowwise")[j] for i in range(9) for j in range(2)}
     return module
 
 

@@ -32,7 +32,7 @@ def _summed_width(module: nn.Module, pieces: Mapping[str, Piece]) -> int:
 
 
 def _traded(module: nn.Module, tensor: int, context: int) -> float | None:
-    """For one of a rank's positions, the elements that go to the ranks that have their heads."""
+    """For one of a rank's positions, the elements that go to the other ranks of its group."""
     config = getattr(module, "config", None)
     names = ("num_hidden_layers", "num_attention_heads", "hidden_size")
     layers, heads, width = (getattr(config, name, None) for name in names)
@@ -43,4 +43,6 @@ def _traded(module: nn.Module, tensor: int, context: int) -> float | None:
     # Grouped keys are repeated until they divide.
     keys = min(math.lcm(keys, context), heads / tensor)
     # Queries and results, keys and values, and the gradient of each.
-    return float(4 * layers * (heads / tensor + keys) * size * (context - 1) / context)
+    for_heads = 4 * (heads / tensor + keys) * size / context
+    # A block returns all positions. The gradients of its output and of its input follow.
+    return float(layers * (for_heads + 3 * width) * (context - 1))
