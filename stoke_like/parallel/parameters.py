@@ -50,7 +50,7 @@ class ParameterTable(Mapping[str, ParameterEntry]):
     def __init__(self, module: nn.Module, world: Communicator) -> None:
         self._world = world
         #: Whether it stands for the uncut model, whose holders are on several tensor ranks.
-        self._joins_pieces = False
+        self.joins_pieces = False
         self._entries = {
             name: ParameterEntry(name, p.shape, p.requires_grad, p, p, Shard.of(p))
             for name, p in module.named_parameters()
@@ -92,7 +92,7 @@ class ParameterTable(Mapping[str, ParameterEntry]):
         if not any(entry.piece or entry.is_repeat for entry in self.values()):
             return self
         table = self.copy()
-        table._joins_pieces = True
+        table.joins_pieces = True
         for entry in table.values():
             if (piece := entry.piece) is not None:
                 entry.shape, entry.piece = torch.Size(piece.shape), None
@@ -156,7 +156,7 @@ class ParameterTable(Mapping[str, ParameterEntry]):
         """
         master = entry.shard.master.detach()
         whole = torch.zeros(entry.shape, dtype=master.dtype, device=ranks.device)
-        if not (self._joins_pieces and entry.is_repeat):
+        if not (self.joins_pieces and entry.is_repeat):
             entry.shard.region.write(whole, master)
         # Each element has one holder, so the sum of the bytes is that rank's value, in any type.
         ranks.sum_bytes(whole)

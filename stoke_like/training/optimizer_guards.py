@@ -17,6 +17,7 @@ from stoke_like.runtime.patching import replace
 from stoke_like.training.combined_optimizer import members_of
 from stoke_like.training.optimizer_binding import BoundOptimizer
 from stoke_like.training.optimizer_parts import Group, distinct, keeping_containers, optimizers_in
+from stoke_like.training.optimizer_pieces import for_this_rank, marked_state_dict
 from stoke_like.training.window import AWAITING_STEP, STEPPING, Window
 
 
@@ -66,9 +67,11 @@ def guard_optimizer(
         if optimizer is not bound.optimizer:
             bound.optimizer.param_groups.append(optimizer.param_groups[-1])
 
-    def load_state_dict(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(optimizer: Optimizer, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if table.joins_pieces and optimizer in members:
+            state_dict = for_this_rank(bound, optimizer, state_dict)
         with keeping_containers(optimizer):
-            return type(optimizer).load_state_dict(optimizer, *args, **kwargs)
+            return type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
 
     # A wrapper's own `step` may run no hooks.
     for optimizer in optimizers_in(bound.optimizer):
@@ -80,6 +83,8 @@ def guard_optimizer(
         ):
             replace(guarded, "zero_grad", zero_grad, undo)
             replace(guarded, "load_state_dict", partial(load_state_dict, optimizer), undo)
+            if table.joins_pieces and optimizer in members:
+                replace(guarded, "state_dict", partial(marked_state_dict, bound, optimizer), undo)
             adding = add_param_group if optimizer in members else type(optimizer).add_param_group
             replace(guarded, "add_param_group", partial(adding, optimizer), undo)
 

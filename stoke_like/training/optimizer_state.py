@@ -24,6 +24,8 @@ Path = tuple[Any, ...]
 _OF_THE_DEVICE = ("fused", "foreach", "capturable", "differentiable")
 #: For the length of `state_dict()`, each group has its number under this key.
 _NUMBER = "stoke_like_group"
+#: Under a tensor cut, a state dict says under this key which rank's pieces it is of.
+HELD = "stoke_like_pieces"
 
 
 @attrs.frozen
@@ -127,6 +129,7 @@ def split(optimizer: Optimizer, names: Mapping[int, str]) -> SplitState:
             else:
                 rest[key] = walk(item, (*path, key), order, bool(lists))
         rest.pop(_NUMBER, None)
+        rest.pop(HELD, None)
         return rest
 
     for number, group in ours.items():

@@ -1,5 +1,6 @@
 """What needs whole parameters, under a tensor cut: checkpoints, optimizers and averages."""
 
+import copy
 import itertools
 import json
 import warnings
@@ -161,6 +162,14 @@ def noisy_run(job, seed, save=None, **options):
 @case(**TENSOR, cuda=True, blocking=dict(blocking=True))
 @case(**TENSOR, quickly_on=("fsdp2",), in_the_background=dict(blocking=False))
 @case(**TENSOR, quickly_on=(), fp16=dict(precision="fp16", configs=scale_of("fp16", 8)))
+@case(**TENSOR, quickly_on=(), bf16=dict(precision="bf16"))
+@case(
+    **TENSOR,
+    applies=only("fsdp2"),
+    quickly_on=(),
+    hybrid=dict(configs=[sl.FSDP2Config(shard_size=1)]),
+    offloaded=dict(configs=[sl.FSDP2Config(cpu_offload=True)]),
+)
 def a_cut_run_resumes_bit_for_bit(job, blocking=True, **options):
     in_small_steps(job)
     first = noisy_run(job, 1, {"blocking": blocking}, **options)
@@ -281,6 +290,31 @@ def state_from_before_the_set_up_is_cut(job, optimizer):
     job.plain(model, windows, optimizer=optimizer)
     job.same_weights(s, model)
     assert kept.requires_grad
+
+
+@case(
+    **TENSOR,
+    applies=SOME_BACKENDS,
+    quickly_on=("ddp",),
+    adamw=dict(optimizer=adamw_in_groups),
+    muon=dict(optimizer=samples.precise_muon_and_adamw),
+)
+def a_script_loads_the_optimizers_state_dict_itself(job, optimizer):
+    """An uncut optimizer's is cut, a rank's own comes back, and another rank's is refused."""
+    windows, model = job.windows([1] * 4), job.model(Planned).to(job.device)
+    plain = InTurn(optimizer(model), None)
+    job.plain(model, windows[:2], optimizer=lambda _: plain)
+    s = cut(job, copy.deepcopy(model), optimizer)
+    for ours, theirs in zip(s.optimizers, plain.optimizers, strict=True):
+        ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    job.train(s, windows[2:3])
+    s.optimizer.load_state_dict(own := copy.deepcopy(s.optimizer.state_dict()))
+    job.train(s, windows[3:])
+    job.plain(model, windows[2:], optimizer=lambda _: plain)
+    job.same_weights(s, model)
+    of_neighbour = [s.broadcast(own, rank) for rank in range(job.world)][job.rank ^ 1]
+    with job.refused("another rank's optimizer", "s.save"):
+        s.optimizer.load_state_dict(of_neighbour)
 
 
 @case(**TENSOR, applies=SOME_BACKENDS)
