@@ -28,7 +28,7 @@ from stoke_like.data.same_batch import SameBatch
 from stoke_like.errors import StokeError
 from stoke_like.facade import ownership
 from stoke_like.facade.agreement import check_agreement, check_own_gpu
-from stoke_like.facade.cut_model import CutModel
+from stoke_like.facade.cut_model import CutModel, refuse_partial_gradients
 from stoke_like.facade.run import Run
 from stoke_like.facade.way_back import WayBack
 from stoke_like.model.changes import ChangeGuard
@@ -59,6 +59,7 @@ from stoke_like.training.optimizer_guards import guard_optimizer
 from stoke_like.training.update import Updater
 from stoke_like.training.window import Window
 from stoke_like.utils import seed_everything
+from stoke_like.weights.alignment import Alignment
 from stoke_like.weights.average import Averages
 from stoke_like.weights.buffers import SharedBuffers
 from stoke_like.weights.cut_parameters import CutParameters
@@ -315,6 +316,9 @@ class Assembly:
         if not isinstance(run.edits, WatchedEdits):
             return
         run.hooks.append(run.edits)
+        if self._uneven_pieces and run.mesh.gradient.size > 2:
+            is_sharded = run.status.shards_parameters
+            run.hooks.append(Alignment(run.table, run.mesh, run.edits, is_sharded=is_sharded))
         run.edits.checks += [owners.refuse_edits for owners in self._owners.of.values()]
         for optimizer in members_of(run.user_optimizer):
             if not (run.edits.has_separate_masters or self._owners.of.get(optimizer)):
@@ -336,8 +340,14 @@ class Assembly:
             places, precision = run.state_keys.places, run.precision
             pieces = CutParameters(run.table, run.uncut, places, run.mesh, run.edits, precision)
             run.undo.callback(pieces.close)
+        if run.mesh.context.size > 1:
+            refuse_partial_gradients(run.table, run.backend.tracker, run.undo)
         if run.cuts:
             run.cut_model = CutModel(run.cuts, run.mesh.world, run.same_batch, pieces)
+            hook = run.cut_model.before_direct_call
+            run.undo.enter_context(
+                run.module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+            )
 
     def _follow_state(self) -> None:
         run = self._run

@@ -2,15 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from stoke_like.cutting.base import Cut
 from stoke_like.data.same_batch import SameBatch
 from stoke_like.errors import StokeError
 from stoke_like.parallel.communicator import Communicator
+from stoke_like.parallel.parameters import ParameterTable
+from stoke_like.runtime.autograd import requiring_grad
+from stoke_like.training.gradient_tracker import GradientTracker
 from stoke_like.weights.cut_parameters import CutParameters
 
 
@@ -49,6 +54,12 @@ class CutModel:
         with self._world.call("backward()"), self._in_use():
             yield
 
+    def before_direct_call(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        """A hook on the model, for a forward that the script starts without `s.model()`."""
+        if not (torch.compiler.is_compiling() or self._is_uncut or self._world.is_in_call):
+            with self._world.call("a call of the module"):
+                self._same_batch.check((args, kwargs))
+
     def update(self) -> AbstractContextManager[None]:
         """The context of an update."""
         self._refuse_while_uncut("An update")
@@ -57,7 +68,7 @@ class CutModel:
     @contextlib.contextmanager
     def uncut(self, unsharded: AbstractContextManager[None]) -> Iterator[None]:
         """The backend's context `unsharded`, in which the model is not cut either."""
-        with unsharded, contextlib.ExitStack() as stack:
+        with unsharded, ExitStack() as stack:
             if not self._is_uncut:
                 if self.pieces is not None:
                     stack.enter_context(self.pieces.made_whole())
@@ -73,3 +84,21 @@ class CutModel:
                 f"{what} needs the model as it is cut, but inside `with s.unsharded():` it is "
                 f"whole. Move it after that block."
             )
+
+
+def refuse_partial_gradients(
+    table: ParameterTable, tracker: GradientTracker, undo: ExitStack
+) -> None:
+    """Under a context cut, refuse a parameter's gradient that the backend will not average."""
+
+    def check(name: str, _: torch.Tensor) -> None:
+        if not tracker.in_backward:
+            raise StokeError(
+                f"The gradient of parameter {name!r} was taken outside s.backward(), as by "
+                f"torch.autograd.grad or a bare loss.backward(). Under context_parallel it has "
+                f"only this rank's positions. Call s.backward(loss), or pass context_parallel=1."
+            )
+
+    for entry in table.trainable:
+        with requiring_grad([entry.parameter], True):
+            undo.enter_context(entry.parameter.register_hook(partial(check, entry.name)))

@@ -56,7 +56,7 @@ class Copies:
         """Give the layers their methods. `is_whole` says whether they have whole parameters.
 
         `shown` is the model, or the library's wrapper that the script is given in its place.
-        `uncut` has the masters, and `settle` writes the script's edits of the weights to the masters.
+        `uncut` has the masters, and `settle` writes the script's edits of the weights to them.
         """
         self._table, self._settle = uncut, settle
         self._is_sharded = not is_whole()

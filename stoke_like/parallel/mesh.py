@@ -95,14 +95,14 @@ class Mesh:
     def device_mesh(self) -> DeviceMesh:
         """The `gradient` ranks as torch's mesh. Its last dimension is `shard`."""
         if self.shard is self.gradient and self.shard.group is not None:
-            return DeviceMesh.from_group(self.shard.group, self.device.type)
+            names = None if self.shard is self.world else (_dimension("shard", self.shard.group),)
+            return DeviceMesh.from_group(self.shard.group, self.device.type, mesh_dim_names=names)
         groups = [self.replicate.group or self._new_group("replicate")]
         groups += [self.shard.group or self._new_group("shard")]
         ranks = torch.arange(self.world.size, device="cpu").view(-1, self.shape.tensor)
         ours = ranks[:, self.tensor.rank].reshape(-1, self.shape.shard)
-        return DeviceMesh.from_group(
-            groups, self.device.type, ours, mesh_dim_names=("replicate", "shard")
-        )
+        names = _dimension("replicate", groups[0]), _dimension("shard", groups[1])
+        return DeviceMesh.from_group(groups, self.device.type, ours, mesh_dim_names=names)
 
     def second_data_group(self) -> dist.ProcessGroup:
         """The `data` ranks again, for messages that must not queue behind the gradients."""
@@ -147,6 +147,15 @@ class Mesh:
         )
         self._groups.append(group)
         return group
+
+
+def _dimension(axis: str, group: dist.ProcessGroup) -> str:
+    """A dimension's name in torch's mesh, which tells it from one of the same ranks.
+
+    DTensor caches its results by the mesh's ranks and names. So it would hand a later run the mesh
+    of an earlier one, whose groups are destroyed.
+    """
+    return f"{axis}_{group.group_name}"
 
 
 def carries_host_tensors(group: dist.ProcessGroup | None) -> bool:

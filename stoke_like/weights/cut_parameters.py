@@ -13,7 +13,7 @@ from stoke_like.model.precision import Precision
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.parameters import ParameterTable
 from stoke_like.weights.edits import WeightEdits
-from stoke_like.weights.piece_operations import guard, on_whole_gradients, put_mark
+from stoke_like.weights.piece_operations import guard, guard_for_good, on_whole_gradients, put_mark
 from stoke_like.weights.pieces import Holders, Kind, Mark, closed_error, mark_of, unguard
 from stoke_like.weights.uncut import Place, UncutParameters
 
@@ -116,6 +116,8 @@ class CutParameters:
             for hook in self._hooks:
                 hook.remove()
             return
+        for entry in self._entries:
+            guard_for_good(entry.parameter)
         names = {place.layer: place.name for place in self._places}
         for layer in self._layers:
             if name := next(filter(None, map(names.get, layer.modules())), None):

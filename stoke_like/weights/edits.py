@@ -7,7 +7,7 @@ optimizer updates, and the other ranks' replicas. An edit of one has to reach th
 import abc
 import contextlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, Protocol
 
@@ -55,6 +55,9 @@ class Uncut(Protocol):
 
     def excuse(self, name: str) -> None:
         """Ignore the writes to this one so far."""
+
+    def hidden(self) -> AbstractContextManager[Any]:
+        """A context in which the layers have their pieces again, for a library that looks there."""
 
 
 class WeightEdits(UpdateHook):

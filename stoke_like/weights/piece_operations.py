@@ -78,10 +78,14 @@ def put_mark(tensor: Tensor, mark: Mark) -> Tensor:
     return tensor
 
 
+def guard_for_good(tensor: Tensor) -> None:
+    """Like `guard`, after the backend has stopped passing on the operations of its DTensors."""
+    tensor.__class__ = _guarded_class(type(tensor), has_backend=False)
+
+
 @functools.cache
-def _guarded_class(own: type[Tensor]) -> type[Tensor]:
-    # The second is a DTensor, whose operations the backend passes to `on_cut_tensors`.
-    if hasattr(own, "intercepts_pieces") or hasattr(own, "device_mesh"):
+def _guarded_class(own: type[Tensor], *, has_backend: bool = True) -> type[Tensor]:
+    if hasattr(own, "intercepts_pieces") or (has_backend and hasattr(own, "device_mesh")):
         return own
     guarded = type(f"Cut{own.__name__}", (GuardedPiece, own), {"__slots__": ()})
     OWN_CLASSES[guarded] = own
@@ -202,9 +206,9 @@ def _run(func: Any, name: str, args: Any, kwargs: Any, caller: _Caller) -> Any:
     sized = [t for t in plain if as_the_script(Tensor.size, t) == mark.piece.own_shape]
     if sized and any(map(mark_of, targets)) and not caller.is_an_optimizer:
         raise StokeError(
-            f"This writes a tensor of shape {tuple(mark.piece.own_shape)} to {mark.name!r}. That is "
-            f"the shape of this rank's piece, and the uncut one is {mark.piece.shape}. Make it with "
-            f"a function such as torch.randn_like, or edit inside `with s.unsharded():`."
+            f"This writes a tensor of shape {tuple(mark.piece.own_shape)} to {mark.name!r}. That "
+            f"is the shape of this rank's piece, and the uncut one is {mark.piece.shape}. Make it "
+            f"with a function such as torch.randn_like, or edit inside `with s.unsharded():`."
         )
     if sized and (name in ("equal", "allclose") or _is_collective(func)):
         return mark.on_pieces(func, *args, **kwargs)
@@ -288,7 +292,7 @@ def _on_whole(func: Any, name: str, args: Any, kwargs: Any) -> Any:
         result.wait()
     for tensor, mark, whole, version in wholes.values():
         if is_collective or whole._version != version:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_collective):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not tensor.is_leaf):
                 mark.on_pieces(Tensor.copy_, tensor, mark.piece.read(whole))
             result = tensor if result is whole else result
     if name == "numpy":

@@ -77,8 +77,8 @@ class Mark:
         with_gradient = torch.is_grad_enabled()
         # Outside inference mode, so that the copy counts the writes to it.
         with torch.inference_mode(False), torch.set_grad_enabled(with_gradient):
-            own = self.on_pieces(_plain_copy, tensor)
             with ranks.call(f"{use} of {self.name!r}, which is cut (see s.unsharded())"):
+                own = self.on_pieces(_plain_copy, tensor)
                 whole: Tensor = _Joined.apply(own, self.piece, ranks)  # type: ignore[no-untyped-call]
         return whole
 

@@ -45,6 +45,8 @@ class UncutParameters:
         self._widens = widen
         self._check = ReplicaCheck(mesh.world, rounded=edits.shows_rounded)
         self._watches: dict[str, CopyWatch] = {}
+        #: What the layers had before they were given the copies.
+        self._pieces: list[tuple[nn.Module, str, nn.Parameter]] = []
         #: The 16-bit memory of the copies that were widened.
         self._narrow: dict[str, Tensor] = {}
 
@@ -58,7 +60,7 @@ class UncutParameters:
                 for layer, key, name in self._places:
                     piece = layer._parameters.get(key)
                     if piece is not None:
-                        stack.callback(layer._parameters.__setitem__, key, piece)
+                        self._pieces.append((layer, key, piece))
                         layer._parameters[key] = self._copy_of(name, piece)
             self._edits.uncut = self
             try:
@@ -92,6 +94,14 @@ class UncutParameters:
 
     def excuse(self, name: str) -> None:
         self._watches[name].take()
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for layer, key, piece in self._pieces:
+                stack.callback(layer._parameters.__setitem__, key, layer._parameters.get(key))
+                layer._parameters[key] = piece
+            yield
 
     @torch.inference_mode(False)
     def _copy_of(self, name: str, piece: Tensor) -> nn.Parameter:
@@ -141,10 +151,12 @@ class UncutParameters:
 
     def _forget(self) -> None:
         self._edits.uncut = None
+        for layer, key, piece in self._pieces:
+            layer._parameters[key] = piece
         for watch in self._watches.values():
             watch.before_access = None
             watch.close()
-        self._watches, self._narrow = {}, {}
+        self._watches, self._narrow, self._pieces = {}, {}, []
 
 
 def _refuse_gradient(name: str, _: Tensor) -> NoReturn:

@@ -208,7 +208,8 @@ class Zero3(ParameterSharded, DeepSpeed):
 
     @torch.no_grad()
     def copy_masters_to_model(self) -> None:
-        internals.release(self._zero)
+        with contextlib.nullcontext() if (uncut := self._edits.uncut) is None else uncut.hidden():
+            internals.release(self._zero)
         internals.copy_masters_back(self._zero, len(self._partitions))
         for entry in self.table.values():
             if not entry.trainable:

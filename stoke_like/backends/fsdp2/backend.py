@@ -187,8 +187,10 @@ class FSDP2(ParameterSharded):
         if unit in self._watches:
             return
         self._watches[unit] = []
-        for key, entry in self._entries[unit].items():
-            gathered = self._gathered_parameters[entry.name] = unit.get_parameter(key)
+        entries = self._entries[unit].values()
+        for entry, (layer, key) in zip(entries, self._places[unit], strict=True):
+            # Not by attribute, behind which a tensor cut hides its weights in the first forward.
+            gathered = self._gathered_parameters[entry.name] = cast(Tensor, layer._parameters[key])
             _share_attributes(entry.original, gathered)
             self._watches[unit].append(watch := self._edits.watch_copy(entry, gathered))
             watch.on_restore = self._edits.note_restored
