@@ -112,7 +112,7 @@ def test_ranks_get_their_place_and_the_flags(flagged):
 def test_one_tensor_group_trains_without_a_backend():
     flags = ["-n", 2, "--backend", "single", "--tensor-parallel", 2]
     result = run([*LAUNCH, *flags, PROGRAMS / "verified_cut.py", "--plain"])
-    assert "MESH: data 1 x context 1 x tensor 2" in result.stdout
+    assert result.stdout.count("MESH: data 1 x context 1 x tensor 2") == 1
 
 
 def test_scripts_arguments_pass_untouched(flagged):

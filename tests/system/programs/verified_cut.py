@@ -39,6 +39,7 @@ def qwen3():
     return transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes))
 
 
+torch.manual_seed(0)
 model = Plain() if args.plain else qwen3()
 plan = {"mlp.0": "colwise", "mlp.2": "rowwise"}
 texts = torch.randint(37, (64, 12))
