@@ -78,7 +78,8 @@ def a_cut_sequence_in_a_plain_model(job):
 
 @case(meshes=("context2",), quickly_on=())
 def a_cut_sequence_with_experts(job):
-    compare_on_text(job, partial(language_model, "mixtral", output_router_logits=True))
+    options = dict(output_router_logits=True, experts_implementation="eager")
+    compare_on_text(job, partial(language_model, "mixtral", **options))
 
 
 @case(**SLOW)

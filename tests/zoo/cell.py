@@ -12,6 +12,7 @@ from zoo import from_torch, from_transformers
 from zoo.architecture import BATCH
 
 ARCHITECTURES = from_transformers.ARCHITECTURES | from_torch.ARCHITECTURES
+_BY_NAME = ARCHITECTURES | from_transformers.WITH_TWO_KEY_HEADS
 UPDATES, ACCUMULATION = 2, 2
 #: As in the contract. An output magnifies the rounding of the weights, by up to a hundred times.
 OUTPUT_TOLERANCE = 1e-4
@@ -39,18 +40,18 @@ class Refusal:
 def _batches(name, rank):
     """A rank's windows of micro-batches, and its batch for evaluation."""
     torch.manual_seed(100 + rank)
-    batch = ARCHITECTURES[name].batch
+    batch = _BY_NAME[name].batch
     return [[batch() for _ in range(ACCUMULATION)] for _ in range(UPDATES)], batch()
 
 
 def _build(name, seed):
     torch.manual_seed(seed)
-    return ARCHITECTURES[name].build().train()
+    return _BY_NAME[name].build().train()
 
 
 @torch.no_grad()
 def _evaluate(name, model, batch):
-    return ARCHITECTURES[name].forward(model, batch)
+    return _BY_NAME[name].forward(model, batch)
 
 
 @functools.cache
@@ -61,7 +62,7 @@ def in_plain_torch(name, world):
     made, and Stoke gives all ranks those of rank 0 after each update. So each rank's micro-batches
     start from the buffers of the last update, and rank 0's come last and leave theirs.
     """
-    model, forward = _build(name, seed=0), ARCHITECTURES[name].forward
+    model, forward = _build(name, seed=0), _BY_NAME[name].forward
     optimizer = sgd(model)
     for update in range(UPDATES):
         optimizer.zero_grad()
@@ -123,7 +124,7 @@ def _train_with_a_resume(name, job, configs):
 
 def _update(name, s, window):
     for batch in window:
-        s.backward(ARCHITECTURES[name].forward(s.model, batch)[0])
+        s.backward(_BY_NAME[name].forward(s.model, batch)[0])
         applied = s.step()
     assert applied
 

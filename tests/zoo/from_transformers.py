@@ -7,6 +7,7 @@ import copy
 import functools
 import re
 
+import attrs
 import torch
 import torch.nn.functional as F
 
@@ -84,9 +85,10 @@ def _model(package, class_name, batch, forward=_own_loss, also=(), **own):
         model_class = getattr(transformers, class_name)
         return model_class, _tiny_settings(model_class.config_class, own)
 
-    def build():
+    def build(**changed):
         model_class, settings = class_and_settings()
-        return _as_if_trained(model_class(model_class.config_class(**copy.deepcopy(settings))))
+        config = model_class.config_class(**copy.deepcopy(settings) | changed)
+        return _as_if_trained(model_class(config))
 
     modules = tuple(f"transformers.models.{name}.modeling_{name}" for name in (package, *also))
     return Architecture(build, batch, forward, modules)
@@ -485,4 +487,14 @@ _MULTIMODAL = {
 }
 
 LANGUAGE_MODELS = _DECODERS | _ENCODERS | _ENCODER_DECODERS | _STATE_SPACE | _MIXTURES_OF_EXPERTS
+#: A tensor cut refuses the one key-value head that these have elsewhere in the zoo.
+WITH_TWO_KEY_HEADS = {
+    f"{name} with two key heads": attrs.evolve(
+        LANGUAGE_MODELS[name],
+        build=functools.partial(
+            LANGUAGE_MODELS[name].build, num_attention_heads=4, num_key_value_heads=2
+        ),
+    )
+    for name in ("llama", "gemma3", "jamba", "qwen3_next", "mixtral", "qwen2_moe")
+}
 ARCHITECTURES = LANGUAGE_MODELS | _VISION | _AUDIO_AND_SERIES | _MULTIMODAL

@@ -56,7 +56,11 @@ _CONTEXT = {
     "jamba": _mixes("mamba", "conv1d"),
     "qwen3_next": _mixes("linear_attn", "conv1d"),
 }
-_TENSOR = {}
+_WITHOUT_A_PLAN = """
+    opt bloom falcon xlnet reformer bert roberta albert deberta_v2 modernbert longformer mobilebert
+    convbert t5 bart marian mamba mamba2 rwkv recurrent_gemma gpt_oss switch
+"""
+_TENSOR = dict.fromkeys(_WITHOUT_A_PLAN.split(), ("needs a plan", "TensorParallelConfig(plan="))
 #: By the kind of parallelism and the language model: the words that the message must have.
 CUT_REFUSALS = {
     (kind, name): words

@@ -9,7 +9,7 @@ import pytest
 
 from zoo import cell
 from zoo.cell import Refusal
-from zoo.from_transformers import LANGUAGE_MODELS
+from zoo.from_transformers import LANGUAGE_MODELS, WITH_TWO_KEY_HEADS
 from zoo.refusals import CUT_REFUSALS
 from zoo.report import share_seed
 from zoo.test_zoo import PERIOD, RANKS, new_ranks
@@ -37,7 +37,9 @@ def ranks(request):
 @pytest.mark.parametrize(("kind", "name"), list(parameters()))
 def test_cell(kind, name, ranks, tmp_path, record_property):
     mesh = {f"{kind}_parallel": RANKS}
-    outcomes = ranks.call(cell.on_a_backend, name, BACKEND, tmp_path / "saved", [], mesh)
+    variant = f"{name} with two key heads"
+    model = variant if kind == "tensor" and variant in WITH_TWO_KEY_HEADS else name
+    outcomes = ranks.call(cell.on_a_backend, model, BACKEND, tmp_path / "saved", [], mesh)
     messages = [outcome.message for outcome in outcomes if isinstance(outcome, Refusal)]
     if messages:
         # The ranks may be out of step, so the next call starts new ones.
@@ -49,7 +51,7 @@ def test_cell(kind, name, ranks, tmp_path, record_property):
     elif messages:
         pytest.fail(f"CUT_REFUSALS does not list this refusal: {messages[0]}", pytrace=False)
     else:
-        cell.require_the_same(outcomes, RANKS * cell.in_plain_torch(name, 1))
+        cell.require_the_same(outcomes, RANKS * cell.in_plain_torch(model, 1))
 
 
 def test_each_listed_refusal_is_a_cell_and_has_words():
