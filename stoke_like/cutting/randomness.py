@@ -23,37 +23,50 @@ class OwnStream:
 
     def __init__(self, *place: int) -> None:
         self._place = place
-        self._entered: tuple[torch.device, int, Tensor, Tensor] | None = None
+        self._entered: tuple[torch.device, Tensor, Tensor] | None = None
 
     def enter(self, device: torch.device) -> None:
         """Draw from the own stream from now on."""
-        if self._is_entered():
+        if self._entered is not None and _same_seed(state_of(device), self._entered[2]):
             return
-        generator = _generator(device)
-        shared = generator.get_state()
-        seed = rank_seed(zlib.crc32(shared.numpy()), *self._place)
-        self._entered = device, seed, shared, generator.manual_seed(seed).get_state()
+        shared = state_of(device)
+        seed = rank_seed(zlib.crc32(shared.numpy().data), *self._place)
+        self._entered = device, shared, seeded(device, seed)
 
     def leave(self) -> None:
         """Draw from the shared stream from now on."""
-        if self._entered is not None and self._is_entered():
-            device, _, shared, unused = self._entered
-            generator = _generator(device)
-            has_drawn = not torch.equal(generator.get_state(), unused)
-            generator.set_state(shared)
-            if has_drawn:
-                torch.rand(1, device=device)
-        self._entered = None
+        if self._entered is None:
+            return
+        (device, shared, unused), self._entered = self._entered, None
+        # A recomputation that stops early has put the shared stream back itself.
+        if not _same_seed(state := state_of(device), unused):
+            return
+        if device.type == "cuda":
+            torch.cuda.set_rng_state(shared, device)
+        else:
+            torch.set_rng_state(shared)
+        if not torch.equal(state, unused):
+            torch.rand(1, device=device)
 
-    def _is_entered(self) -> bool:
-        # A recomputation that stops early puts the shared stream back itself.
-        entered = self._entered
-        return entered is not None and _generator(entered[0]).initial_seed() == entered[1]
+
+def state_of(device: torch.device) -> Tensor:
+    """The state of a device's random stream."""
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
-def _generator(device: torch.device) -> torch.Generator:
-    on_cuda = device.type == "cuda"
-    return torch.cuda.default_generators[device.index] if on_cuda else torch.default_generator
+def seeded(device: torch.device, seed: int) -> Tensor:
+    """Seed the stream of this device alone, and return its state."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
+    return state_of(device)
+
+
+def _same_seed(first: Tensor, second: Tensor) -> bool:
+    """The state of each of torch's generators begins with its seed."""
+    return torch.equal(first[:8], second[:8])
 
 
 @contextlib.contextmanager

@@ -82,7 +82,7 @@ def _is_script(layer: nn.Module) -> bool:
 
 
 def _attributes(layer: nn.Module) -> dict[str, Any]:
-    own = vars(layer) | {name: OrderedDict() for name, _ in hook_tables(layer)}
+    own: dict[str, Any] = vars(layer) | {name: OrderedDict() for name, _ in hook_tables(layer)}
     own |= {"_parameters": {}, "_buffers": {}, "_compiled_call_impl": None}
     # By these, weight norm and pruning compute a layer's weight.
     for key, hook in layer._forward_pre_hooks.items():
@@ -160,10 +160,10 @@ def apart_from_the_run(device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(set_random_state, state, device)
         for _ in range(torch._C._len_torch_function_stack()):
-            stack.enter_context(_pop_mode_temporarily())  # type: ignore[no-untyped-call]
-        stack.enter_context(_disable_current_modes())  # type: ignore[no-untyped-call]
+            stack.enter_context(_pop_mode_temporarily())
+        stack.enter_context(_disable_current_modes())
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())  # type: ignore[no-untyped-call]
+        stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(saving_as_usual())
         yield

@@ -32,7 +32,7 @@ _SETTINGS = (bool, int, float, str, type(None))
 _PLACES = ("layer_idx", "layer_id", "layer_number", "training")
 
 
-def kind_of(block: Block) -> Hashable:
+def kind_of(block: Block) -> tuple[object, ...]:
     """What blocks have in common if one check holds for them all."""
     layers = [
         (

@@ -73,7 +73,7 @@ def plan_blocks(
         if not any(id(leaf._parameters[key]) in kept_whole for leaf, key, _ in layer.places())
     ]
     layers = _with_consistent_ties(module, layers)
-    ends = {end for end in module.modules() if isinstance(end, nn.Embedding)}
+    ends: set[nn.Module] = {end for end in module.modules() if isinstance(end, nn.Embedding)}
     ends.update(head for _, head in language_models(module))
     if not any(x.leaves and not (x.is_optional and x.module in ends) for x in layers):
         whose = "its own plan" if plan is None else "the plan"

@@ -1,7 +1,7 @@
 """Inputs for the self-check, made from those of a real call."""
 
 import copy
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -14,7 +14,7 @@ _LENGTH, _RUN = 32, 8
 _MOST_ITEMS = 16
 
 
-def form_of(value: Any) -> Hashable:
+def form_of(value: Any) -> object:
     """What in a call's arguments may send it down another path, or show another fault."""
     if isinstance(value, Tensor):
         return tuple([n > 1 for n in value.shape]), value.requires_grad

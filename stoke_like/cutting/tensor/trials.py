@@ -7,6 +7,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from stoke_like.cutting.randomness import seeded, state_of
 from stoke_like.cutting.tensor.probes import Probe, per_head_places
 from stoke_like.cutting.twins import TOLERANCE, WithoutDropout, differences
 from stoke_like.parallel.regions import Piece
@@ -54,9 +55,7 @@ def run_trial(twin: nn.Module, conditions: Conditions, ranks: int) -> Trial:
     leaves |= {name: p for name, p in twin.named_parameters() if p.requires_grad}
     inputs = list(tensors_in((args, kwargs)))
     versions = [x._version for x in inputs]
-    streams = [torch.default_generator]
-    streams += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    states = [stream.manual_seed(2).get_state() for stream in streams]
+    states = {place: seeded(place, 2) for place in (torch.device("cpu"), device)}
     with _restored(twin), contextlib.nullcontext() if conditions.dropout else WithoutDropout():
         twin.train(twin.training and not conditions.evaluates)
         with torch.autocast(device.type, torch.bfloat16, enabled=conditions.autocast):
@@ -70,7 +69,7 @@ def run_trial(twin: nn.Module, conditions: Conditions, ranks: int) -> Trial:
     for name, leaf in leaves.items():
         gradients[name] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()
         leaf.grad = None
-    has_drawn = any(not torch.equal(s.get_state(), x) for s, x in zip(streams, states, strict=True))
+    has_drawn = any(not torch.equal(state_of(place), state) for place, state in states.items())
     # A copy of a rank's heads would lose what the block writes to a cache.
     is_written = [x._version for x in inputs] != versions or any(
         isinstance(value, (list, dict)) for value in (*args, *kwargs.values())
