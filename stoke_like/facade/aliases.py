@@ -171,7 +171,8 @@ class Stoke02Aliases:
 
     def _print(self, msg: Any, ranks: int | Sequence[int] | None, single_line: bool) -> None:
         chosen = [ranks] if isinstance(ranks, int) else ranks or ()
-        if self.distributed is not None and self._run.mesh.world.rank not in chosen:
+        is_alone = self.distributed is None and self._run.mesh.world.size == 1
+        if not is_alone and self._run.mesh.world.rank not in chosen:
             return
         items = [str(item) for item in (msg if isinstance(msg, (list, tuple)) else [msg])]
         lines = [", ".join(items)] if single_line else items

@@ -101,8 +101,8 @@ class Mesh:
         groups += [self.shard.group or self._new_group("shard")]
         ranks = torch.arange(self.world.size, device="cpu").view(-1, self.shape.tensor)
         ours = ranks[:, self.tensor.rank].reshape(-1, self.shape.shard)
-        names = _dimension("replicate", groups[0]), _dimension("shard", groups[1])
-        return DeviceMesh.from_group(groups, self.device.type, ours, mesh_dim_names=names)
+        both = _dimension("replicate", groups[0]), _dimension("shard", groups[1])
+        return DeviceMesh.from_group(groups, self.device.type, ours, mesh_dim_names=both)
 
     def second_data_group(self) -> dist.ProcessGroup:
         """The `data` ranks again, for messages that must not queue behind the gradients."""

@@ -5,13 +5,11 @@ whole tensor, which the ranks gather for it, and each keeps its piece of what wa
 """
 
 import functools
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from stoke_like.errors import StokeError
 from stoke_like.runtime.callers import operation_is_a_librarys
@@ -19,6 +17,7 @@ from stoke_like.runtime.nests import map_tensors, tensors_in
 from stoke_like.runtime.torch_internals import memory_id
 from stoke_like.weights import operations
 from stoke_like.weights.passing_copies import PassingCopy, map_results
+from stoke_like.weights.piece_callers import Caller
 from stoke_like.weights.pieces import OWN_CLASSES, Kind, Mark, mark_of
 from stoke_like.weights.reading import PIECE_MARK, as_the_script, with_whole_values
 
@@ -28,9 +27,7 @@ _KEEP_THE_PIECE = {
     *("data", "detach", "clone", "__deepcopy__", "type_as", "zeros_like", "ones_like"),
     *("empty_like", "full_like"),
 }
-#: torch's modules that compute with a parameter's shape, and then use the parameter as a whole.
-_NEED_THE_WHOLE_SHAPE = ("torch.nn.init", "torch.nn.utils.", "torch.nn.modules.module")
-_MODULE_CALL = nn.Module._call_impl.__code__
+_SET_GRADIENT = vars(torch._C.TensorBase)["grad"].__set__
 
 
 class GuardedPiece(Tensor):
@@ -48,6 +45,10 @@ class GuardedPiece(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # Whoever calls, since `GradientReadGuard` may stand between the script and this.
+        own = mark_of(args[0]) if func == _SET_GRADIENT and args[1] is not None else None
+        if own is not None and _is_whole(args[1], own):
+            args = args[0], put_mark(own.piece.read(args[1]), own.of_kind(Kind.DERIVED))
         if not (torch.compiler.is_compiling() or operation_is_a_librarys()):
             if (result := on_cut_tensors(func, args, kwargs)) is not NotImplemented:
                 return result
@@ -103,7 +104,7 @@ def on_whole_gradients(hook: Callable[[Tensor], Any], mark: Mark) -> Callable[[T
             mark.holders.in_hook = before
         if result is None:
             return None
-        return result.view_as(result) if mark_of(result) else mark.piece.read(result)
+        return mark.piece.read(result) if _is_whole(result, mark) else result.view_as(result)
 
     return run
 
@@ -115,7 +116,8 @@ def on_cut_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     name, is_attribute = operations.name_of(func)
     if name == "register_hook":
-        return mark.on_pieces(func, args[0], on_whole_gradients(*args[1:], *kwargs.values(), mark))
+        hook = args[1] if args[1:] else kwargs["hook"]
+        return mark.on_pieces(func, args[0], on_whole_gradients(hook, mark))
     if name == "grad":
         return _on_gradient(func, args, kwargs, mark, is_attribute)
     is_own = name not in operations.OF_VALUES if is_attribute else name in operations.OF_THE_OBJECT
@@ -124,36 +126,12 @@ def on_cut_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if mark.holders.wholes and any(map(_whole_parameter, tensors_in((args, kwargs)))):
         args, kwargs = map_tensors(lambda t: (_whole_parameter(t) or [t])[0], (args, kwargs))
         return as_the_script(_callable(func, name, is_attribute), *args, **kwargs)
-    caller = _Caller(mark)
+    caller = Caller(mark)
     if caller.is_the_model:
         return NotImplemented
     if name in operations.OF_FORM:
         return _whole_form(func, args, kwargs, mark) if caller.needs_whole_shape else NotImplemented
     return _run(_callable(func, name, is_attribute), name, args, kwargs, caller)
-
-
-class _Caller:
-    """Whose code is making the operation, as far as it matters."""
-
-    def __init__(self, mark: Mark) -> None:
-        self.is_the_model = self.is_an_optimizer = False
-        frame: Any = sys._getframe(2)
-        while frame.f_back and _module_of(frame).startswith(_OURS_OR_RELAYS):
-            frame = frame.f_back
-        self.needs_whole_shape = _module_of(frame).startswith(_NEED_THE_WHOLE_SHAPE)
-        while frame is not None and not mark.holders.in_hook:
-            if frame.f_code is _MODULE_CALL:
-                self.is_the_model |= id(frame.f_locals["self"]) in mark.holders.layers
-            elif frame.f_code.co_varnames[:1] == ("self",):
-                self.is_an_optimizer |= issubclass(type(frame.f_locals.get("self")), Optimizer)
-            frame = frame.f_back
-
-
-_OURS_OR_RELAYS = ("stoke_like.", "torch._tensor", "torch.overrides")
-
-
-def _module_of(frame: Any) -> str:
-    return str(frame.f_globals.get("__name__"))
 
 
 def _callable(func: Any, name: str, is_attribute: bool) -> Any:
@@ -169,6 +147,11 @@ def _whole_parameter(tensor: Tensor) -> list[Tensor]:
     mark = mark_of(tensor)
     is_shown = mark is not None and mark.kind is Kind.PARAMETER and mark.name in mark.holders.wholes
     return [mark.holders.wholes[mark.name]] if mark and is_shown else []
+
+
+def _is_whole(tensor: Tensor, mark: Mark) -> bool:
+    """Whether a tensor has the shape that the marked one has before it is cut."""
+    return not mark_of(tensor) and as_the_script(Tensor.size, tensor) == mark.piece.shape
 
 
 def _whole_form(func: Any, args: Any, kwargs: Any, mark: Mark) -> Any:
@@ -187,7 +170,7 @@ def _on_gradient(func: Any, args: Any, kwargs: Any, mark: Mark, is_attribute: bo
     return gradients
 
 
-def _run(func: Any, name: str, args: Any, kwargs: Any, caller: _Caller) -> Any:
+def _run(func: Any, name: str, args: Any, kwargs: Any, caller: Caller) -> Any:
     tensors = list(tensors_in((args, kwargs)))
     if (mark := next(filter(None, map(mark_of, tensors)), None)) is None:
         return as_the_script(func, *args, **kwargs)
@@ -217,9 +200,9 @@ def _run(func: Any, name: str, args: Any, kwargs: Any, caller: _Caller) -> Any:
     return _on_whole(func, name, args, kwargs)
 
 
-def _one_by_one(func: Any, name: str, args: Any, kwargs: Any, caller: _Caller) -> Any:
+def _one_by_one(func: Any, name: str, args: Any, kwargs: Any, caller: Caller) -> Any:
     """A `_foreach` operation, so that no more than one tensor is gathered at a time."""
-    results = []
+    results: list[Tensor] = []
     for index in range(len(args[0])):
         own = [[item[index]] if isinstance(item, (list, tuple)) else item for item in args]
         results += _run(func, name, own, kwargs, caller) or ()
@@ -261,8 +244,7 @@ def _fit(tensors: list[Tensor], targets: list[Tensor], mark: Mark) -> bool:
 
 def _on_pieces(func: Any, name: str, args: Any, kwargs: Any, mark: Mark) -> Any:
     def own_part(tensor: Tensor) -> Tensor:
-        is_whole = not mark_of(tensor) and as_the_script(Tensor.size, tensor) == mark.piece.shape
-        return mark.piece.read(with_whole_values(tensor)) if is_whole else tensor
+        return mark.piece.read(with_whole_values(tensor)) if _is_whole(tensor, mark) else tensor
 
     def marked(tensor: Tensor) -> Tensor:
         shares = name in ("data", "detach") and mark.kind is not Kind.DERIVED

@@ -75,11 +75,11 @@ class Mark:
         if ranks is None:
             raise closed_error(self.name)
         with_gradient = torch.is_grad_enabled()
+        name = f"{use} of {self.name!r}, which is cut (see s.unsharded())"
         # Outside inference mode, so that the copy counts the writes to it.
-        with torch.inference_mode(False), torch.set_grad_enabled(with_gradient):
-            with ranks.call(f"{use} of {self.name!r}, which is cut (see s.unsharded())"):
-                own = self.on_pieces(_plain_copy, tensor)
-                whole: Tensor = _Joined.apply(own, self.piece, ranks)  # type: ignore[no-untyped-call]
+        with ranks.call(name), torch.inference_mode(False), torch.set_grad_enabled(with_gradient):
+            own = self.on_pieces(_plain_copy, tensor)
+            whole: Tensor = _Joined.apply(own, self.piece, ranks)  # type: ignore[no-untyped-call]
         return whole
 
     def on_pieces(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -21,9 +21,9 @@ from contract.cases_cut_backends import (
     trains_alike,
 )
 from contract.cases_precision import SCALED, scale_of
-from contract.job import distance, mse
+from contract.job import distance, mse, sgd
 from contract.language_models import compare_on_text, language_model, plain_on_text, text_windows
-from contract.registry import MIXED_MESHES, case
+from contract.registry import MIXED_MESHES, case, only
 from stoke_like import ClipGradNormConfig, StokeWarning
 
 UP = "blocks.0.up.weight"
@@ -230,6 +230,19 @@ def a_cut_models_gradients_are_read_and_clipped_by_hand(job):
             s.step()
             assert float(total) == pytest.approx(norm, rel=1e-5)
         job.same_weights(s, model)
+
+
+@case(**TENSOR, applies=only("ddp"))
+def a_cut_parameter_takes_a_whole_gradient(job):
+    s, own, model = cut_and_plain(job)
+    x, y = job.samples(3)
+    s.backward(mse(s.model, x, y, 0))
+    mse(model, x, y, 0).backward()
+    for weight in (own.get_parameter(UP), model.get_parameter(UP)):
+        weight.grad = weight.grad.cumsum(0)
+    s.step()
+    sgd(model).step()
+    job.same_weights(s, model)
 
 
 @case(meshes=("tensor4",))

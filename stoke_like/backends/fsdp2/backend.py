@@ -68,7 +68,7 @@ class FSDP2(ParameterSharded):
         if self.status.compile is None:
             self._compiled |= compile_within_units(self.module, blocks, self._compilers, self.undo)
         self._device_mesh = mesh = setup.mesh.device_mesh()
-        self._edit_guard = setup.edit_guard
+        self._edit_guard, self._shard_ranks = setup.edit_guard, setup.mesh.shard
         self._indices = {entry.name: index for index, entry in enumerate(self.table.trainable)}
         self._gathered_leaves: list[Tensor] = []
         self._units: dict[FSDPModule, bool] = {}
@@ -272,6 +272,10 @@ class FSDP2(ParameterSharded):
             self.reshard()
 
     def copy_masters_to_model(self) -> None:
+        # There they stay gathered, so FSDP2 would not gather them anew.
+        for name, gathered in self._gathered_parameters.items() if self._is_unsharded else ():
+            whole = self.table.gather_everywhere(self.table[name], self._shard_ranks)
+            gathered.data.copy_(whole.view(gathered.shape))
         # A pending backward may read these units' parameters before it would gather them.
         kept = [
             unit
