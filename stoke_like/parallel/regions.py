@@ -83,12 +83,12 @@ class _Rows(NamedTuple):
 
 
 class _Stripe(NamedTuple):
-    """`count` spans of `size` elements, one in each row, from `in_whole` and `in_region` on."""
+    """`height` spans of `size` elements, one in each row, from `in_whole` and `in_region` on."""
 
     in_whole: int
     in_region: int
     size: int
-    count: int
+    height: int
 
 
 @attrs.frozen
@@ -127,7 +127,7 @@ class Region:
             return Span(self._start, self.size)
         length, stripes = self._piece.as_rows().length, list(self._stripes())
         first = min(stripe.in_whole for stripe in stripes)
-        last = max(s.in_whole + (s.count - 1) * length + s.size for s in stripes)
+        last = max(s.in_whole + (s.height - 1) * length + s.size for s in stripes)
         return Span(first, last - first)
 
     def clip(self, span: Span) -> tuple[slice, "Region"]:
@@ -154,7 +154,7 @@ class Region:
         spans = (
             Span(stripe.in_whole + row * length, stripe.size)
             for stripe in self._stripes()
-            for row in range(stripe.count)
+            for row in range(stripe.height)
         )
         return iter(sorted(spans))
 

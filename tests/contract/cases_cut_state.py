@@ -103,12 +103,12 @@ def adafactor(model):
     return torch.optim.Adafactor(model.parameters())
 
 
-@case(**TENSOR, cuda=True, adamw=dict(optimizer=adamw_in_groups))
+@case(**TENSOR, adamw=dict(optimizer=adamw_in_groups))
 @case(**TENSOR, cuda=True, muon=dict(optimizer=samples.precise_muon_and_adamw))
 @case(
     **TENSOR,
     applies=SOME_BACKENDS,
-    quickly_on=("ddp",),
+    quickly_on=(),
     adafactor=dict(optimizer=adafactor),
     lamb=dict(optimizer=lamb),
     lookahead=dict(optimizer=lookahead),

@@ -104,7 +104,7 @@ def test_a_cut_model_is_never_whole_on_a_rank(backend, tensor, tmp_path):
         _, runs = (ranks.call(load_and_write, backend, tmp_path / n, dtype, tensor) for n in "01")
     share = max(rise for rise, _ in runs) / size
     print(f"{size / 1e6:.0f} MB, {backend}, tensor size {tensor}: {share:.2f}")
-    assert size > 400e6 and 0.2 < share < 0.6
+    assert size > 400e6 and 0.2 < share < 0.4
     given, got = (safe_open(tmp_path / n / "model.safetensors", "pt") for n in ("1", "1-out"))
     assert (keys := given.keys()) == got.keys()
     assert all(torch.equal(given.get_tensor(key), got.get_tensor(key)) for key in keys)
