@@ -17,6 +17,7 @@ from contract.language_models import (
 )
 from contract.registry import MIXED_MESHES, case, only
 from stoke_like import BucketedDistributedSampler
+from stoke_like.runtime.nests import map_tensors
 
 ON_DDP = {"applies": only("ddp")}
 TEXTS = [1 + torch.arange(i, i + 4 + 5 * i % 7) % (VOCABULARY - 1) for i in range(13)]
@@ -29,7 +30,7 @@ def collate(texts):
 
 
 def on_device(job, batch):
-    return {key: value.to(job.device) for key, value in batch.items()}
+    return map_tensors(lambda tensor: tensor.to(job.device), batch)
 
 
 class Stream(IterableDataset):
