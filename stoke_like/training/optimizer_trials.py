@@ -112,6 +112,7 @@ class Trials:
         return places
 
     def twin(self, places: dict[int, Place]) -> Optimizer:
+        """A copy of the optimizer that holds `places` for its parameters, ready to step."""
         twin, _ = twin_of(self._optimizer, places)
         # A schedule-free optimizer refuses to step until it is told to train.
         if callable(train := getattr(type(twin), "train", None)):
