@@ -70,9 +70,8 @@ def sizes_of(module: nn.Module, tensor: int = 1, context: int = 1) -> Model:
     try:
         pieces = plan_pieces(module, None, tensor) if tensor > 1 else {}
     except StokeError as error:
-        raise ValueError(
-            f"{error} Here, a function gives a plan as its model's tp_plan."
-        ) from error
+        hint = "To this command, give a hand-written plan as the tp_plan of a function's model."
+        raise ValueError(f"{error} {hint}") from error
     model = replace(_measured(module, pieces), uncut=whole) if pieces else whole
     return replace(model, sent_per_token=sent_per_token(module, pieces, tensor, context))
 
