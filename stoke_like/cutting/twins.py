@@ -41,13 +41,13 @@ class Blueprint:
         # A TorchScript module keeps its state in C++, where only its own methods can copy it.
         self._scripts = {m: copy.deepcopy(m) for m in block.modules() if _is_script(m)}
         self._layers = {m: (type(m), _attributes(m)) for m in block.modules() if not _is_script(m)}
-        self._keys = {
-            layer: {key: None if p is None else id(p) for key, p in layer._parameters.items()}
-            for layer in self._layers
-        }
+        # Ties are undone, so that each use of a parameter has a gradient of its own to compare.
         self._forms = {
-            id(p): (p.shape, p.dtype, p.requires_grad, name.endswith("weight"))
-            for name, p in block.named_parameters()
+            layer: {
+                key: None if p is None else (p.shape, p.dtype, p.requires_grad)
+                for key, p in layer._parameters.items()
+            }
+            for layer in self._layers
         }
 
     def twin(self, device: torch.device) -> nn.Module:
@@ -60,17 +60,18 @@ class Blueprint:
     def build(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Twins:
         """New twins. Their weights are the same at each call and on each rank."""
         generator = torch.Generator().manual_seed(0)
-        made: dict[int | None, nn.Parameter | None] = {None: None}
-        for number, (shape, own_type, trainable, is_weight) in self._forms.items():
-            values = _random_weights(shape, is_weight, generator)
-            values = values.to(dtype) if own_type.is_floating_point else values.abs().to(own_type)
-            made[number] = nn.Parameter(values.to(device), trainable)
+
+        def parameter(key: str, shape: torch.Size, own: torch.dtype, trains: bool) -> nn.Parameter:
+            values = _random_weights(shape, key.endswith("weight"), generator)
+            values = values.to(dtype) if own.is_floating_point else values.abs().to(own)
+            return nn.Parameter(values.to(device), trains)
+
         twins: Twins = {layer: object.__new__(kind) for layer, (kind, _) in self._layers.items()}
         twins |= {layer: copy.deepcopy(m).to(device, dtype) for layer, m in self._scripts.items()}
         for layer, (_, attributes) in self._layers.items():
             own = vars(twins[layer])
             own.update(_rebound(attributes, twins, _DEPTH), training=layer.training)
-            own["_parameters"] = {key: made[number] for key, number in self._keys[layer].items()}
+            own["_parameters"] = {k: f and parameter(k, *f) for k, f in self._forms[layer].items()}
             own["_buffers"] = {k: _copied(b, device, dtype) for k, b in layer._buffers.items()}
             if is_compile_wrapper(layer):
                 own["forward"] = twins[layer.get_submodule("_orig_mod")]

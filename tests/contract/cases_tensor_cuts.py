@@ -197,7 +197,8 @@ def a_rank_holds_its_share_and_sends_little(job):
     with replaced(dist, "all_reduce", counted):
         s.backward(s.model(**batch).loss)
     # One each way for each attention and each MLP, and one each for the embedding and the head.
-    assert shapes.count((2, 11, 32)) == 2 * 4 + 2
+    # ZeRO-3 hands each layer its own alias of the input, so q, k, v, gate and up each have one.
+    assert shapes.count((2, 11, 32)) == 2 * (7 if job.backend == "deepspeed-zero3" else 4) + 2
 
 
 @case(**TENSOR)
@@ -222,6 +223,7 @@ def generation_and_attention_weights_are_whole(job):
 
 
 def _pair(job, value):
+    """The values that the two ranks of this tensor group have."""
     values = [None] * job.world
     dist.all_gather_object(values, value.detach().cpu())
     return values[2 * job.data_rank : 2 * job.data_rank + 2]
@@ -267,10 +269,9 @@ def dropout_masks_differ_only_where_the_features_do(job):
 @case(**TENSOR)
 def the_self_check_leaves_no_trace(job):
     def build():
-        model = Tower(
+        return Tower(
             lambda: nn.Sequential(nn.BatchNorm1d(cut_models.LENGTH), *cut_models.sequential()[:3])
         )
-        return model
 
     x, _ = job.samples(3)
     model = job.model(build).to(job.device)
@@ -278,7 +279,7 @@ def the_self_check_leaves_no_trace(job):
     state = torch.get_rng_state()
     torch.testing.assert_close(s.model(x), model(x))
     assert torch.equal(torch.get_rng_state(), state)
-    torch.testing.assert_close(dict(s.model_access.named_buffers()), dict(model.named_buffers()))
+    torch.testing.assert_close(list(s.model_access.buffers()), list(model.buffers()))
 
 
 @case(**TENSOR, applies=only("ddp"))

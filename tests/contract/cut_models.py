@@ -154,6 +154,18 @@ class ByAnotherMethod(nn.Module):
         return self.mlp.down(self.mlp.between(self.mlp.up(x)))
 
 
+class TiedToItsTable(MLP):
+    """Its last layer is in the block, and shares its weight with one that is alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.table.weight = self.head.weight
+
+    def forward(self, x):
+        return self.head(super().forward(x + self.table(torch.arange(LENGTH, device=x.device) * 3)))
+
+
 def sequential():
     layers = [nn.Linear(WIDTH, 21), nn.ReLU(inplace=True), nn.Linear(21, WIDTH), nn.Tanh()]
     return nn.Sequential(*layers, nn.Linear(WIDTH, WIDTH))
@@ -170,6 +182,7 @@ RIGHT = {
     "swiglu": (SwiGLU, PAIR | {"gate": "colwise"}),
     "glu": (lambda: MLP(nn.GLU(), 23, 2), PAIR | {"up": "packed_colwise"}),
     "prelu": (lambda: MLP(nn.PReLU()), PAIR | {"between": SUMMED}),
+    "tied": (TiedToItsTable, PAIR | {"table": "rowwise", "head": "colwise"}),
     "colwise alone": (MLP, {"up": "colwise"}),
     "rowwise alone": (MLP, {"down.weight": "rowwise"}),
     "norm between whole layers": (lambda: MLP(nn.LayerNorm(24)), WHOLE),

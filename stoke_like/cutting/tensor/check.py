@@ -134,13 +134,12 @@ class _CutTwin:
         self._block, self._twins, self._exchange = block, twins, exchange
         self._conditions, self._whole = conditions, whole
         self._twin = twins[block.module]
-        by_id = {id(twins[leaf]._parameters[key]): piece for leaf, key, piece in pieces}
-        self._pieces = {n: by_id[id(p)] for n, p in self._twin.named_parameters() if id(p) in by_id}
-        for name, piece in self._pieces.items():
-            uncut = self._twin.get_parameter(name)
+        by_id = {}
+        for leaf, key, piece in pieces:
+            uncut = twins[leaf].get_parameter(key)
             own = nn.Parameter(piece.read(uncut.detach()), uncut.requires_grad)
-            for table in (layer._parameters for layer in twins.values()):
-                table.update({key: own for key, held in table.items() if held is uncut})
+            twins[leaf]._parameters[key], by_id[id(own)] = own, piece
+        self._pieces = {n: by_id[id(p)] for n, p in self._twin.named_parameters() if id(p) in by_id}
 
     def compare(self, fit: Fit) -> Fit | Failure:
         """The fit, with the outputs that it must gather, if it is right on all ranks."""

@@ -129,6 +129,8 @@ def cut_forwards(
 
 
 class _LayerForward(CutForward):
+    """The forward of one planned layer. Its input may come by keyword."""
+
     def __init__(self, module: nn.Module, region: Region, undo: ExitStack, layer: Layer) -> None:
         super().__init__(module, region, undo)
         self._layer, self._exchange = layer, region.exchange
