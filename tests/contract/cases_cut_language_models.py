@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import torch
+from samples.optimizers import PreciseMuon, matrices
 from torch.testing import assert_close
 
 from contract.cases_cut_state import SOME_BACKENDS
 from contract.job import TOLERANCE, distance
 from contract.language_models import (
+    compare_on_text,
     language_model,
     plain_on_text,
     text_windows,
@@ -106,3 +108,14 @@ def a_cut_language_model_resumes_with_its_dropout(job):
     second.load(*place)
     micro_steps(second, steps[1:])
     assert distance(job.weights(first), job.weights(second)) == 0 and second.optimizer_steps == 2
+
+
+@case(meshes=MIXED_MESHES[1:], quickly_on=())
+def fused_matrices_are_stepped_whole(job):
+    def muon(model):
+        return PreciseMuon(matrices(model))
+
+    s = compare_on_text(job, lambda: language_model("gpt2"), optimizer=muon, grad_clip=None)
+    before = job.weights(s)
+    s.load(*s.save(job.folder))
+    assert distance(job.weights(s), before) == 0
