@@ -273,6 +273,10 @@ class Assembly:
         )
         run.backend = self._backend_class(setup)
         run.uncut = run.table.uncut()
+        if run.uncut is not run.table and not run.status.shards_parameters:
+            # ZeRO's stages 1 and 2 leave frozen parameters out of their shards, so all have them.
+            for entry in run.uncut.values():
+                entry.is_repeat |= not entry.trainable and run.mesh.shard.rank > 0
         keep_weights_in_place(run.module, run.table, run.undo)
         if run.status.shards_parameters:
             ownership.mark_sharded(self._layers)

@@ -72,6 +72,24 @@ def edits_of_the_uncut_model_hold(job, write):
     trains_alike(job, s, model)
 
 
+@case(**TENSOR, quickly_on=("deepspeed-zero1",))
+def frozen_parameters_are_whole_in_the_uncut_model(job):
+    def build():
+        model = Pairs()
+        model.blocks[0].requires_grad_(False)
+        return model
+
+    s, model = job.stoke(own := job.model(build), configs=[PLAN]), job.model(build).to(job.device)
+    for write in (False, True):
+        with s.unsharded(write=write) as module:
+            assert distance(module.state_dict(), model.state_dict()) == 0
+    assert distance(copy.deepcopy(own).state_dict(), model.state_dict()) == 0
+    s.save(job.folder)
+    s = job.stoke(job.model(build, seed=1), configs=[PLAN])
+    s.load(job.folder)
+    trains_alike(job, s, model)
+
+
 @case(**TENSOR)
 def a_load_reaches_the_uncut_model(job):
     s, _, model = cut_and_plain(job)
