@@ -83,6 +83,8 @@ class ShardedParameter(nn.Parameter):
 
 
 class _Copy(PassingCopy):
+    """A view of a parameter that was gathered for one operation."""
+
     refusal = (
         "This writes to a view or the .data of a parameter of add_frozen(shard=True), which is "
         "only a copy. Write to the parameter itself on all ranks, as load_state_dict() does, or to "

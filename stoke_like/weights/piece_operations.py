@@ -60,6 +60,8 @@ class GuardedPiece(Tensor):
 
 
 class _ViewOfWhole(PassingCopy):
+    """A view of a tensor that was gathered for one operation."""
+
     refusal = (
         "This writes to a view of a tensor that tensor_parallel has cut, and that view is a copy. "
         "Assign to the tensor, as in `weight[0] = 0`, or edit it inside `with s.unsharded():`."

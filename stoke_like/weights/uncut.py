@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from stoke_like.errors import StokeError
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.parameters import ParameterTable
-from stoke_like.weights.edits import WeightEdits, union
+from stoke_like.weights.edits import Uncut, WeightEdits, union
 from stoke_like.weights.masters import widened
 from stoke_like.weights.replicas import ReplicaCheck
 from stoke_like.weights.watch import CopyWatch
@@ -25,7 +25,7 @@ class Place(NamedTuple):
     name: str
 
 
-class UncutParameters:
+class UncutParameters(Uncut):
     """Gives the layers whole copies of their cut parameters, and carries edits back to the pieces.
 
     The copies are other objects than the pieces, so no backend has to know of them. With `widen`,

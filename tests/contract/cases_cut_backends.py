@@ -9,7 +9,7 @@ from torch import nn
 
 import stoke_like as sl
 from contract.cases_precision import SCALED, scale_of
-from contract.job import BATCH, distance, mse
+from contract.job import BATCH, distance, mse, sgd
 from contract.language_models import compare_on_text, language_model, padded
 from contract.models import INPUTS, OUTPUTS
 from contract.registry import case, only
@@ -53,10 +53,10 @@ def cut_and_plain(job, configs=(), **options):
     return s, own, job.model(Pairs).to(job.device)
 
 
-def trains_alike(job, s, model, loss=mse):
+def trains_alike(job, s, model, loss=mse, optimizer=sgd):
     windows = job.windows([s.grad_accum] * 2)
     assert all(job.train(s, windows, loss))
-    job.plain(model, windows, loss)
+    job.plain(model, windows, loss, optimizer)
     job.same_weights(s, model)
 
 

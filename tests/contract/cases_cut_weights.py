@@ -90,6 +90,23 @@ def frozen_parameters_are_whole_in_the_uncut_model(job):
     trains_alike(job, s, model)
 
 
+@case(**TENSOR, applies=only("ddp", "fsdp2"), quickly_on=())
+def a_compiled_cut_model_is_read_and_made_whole(job):
+    def plain_sgd(model):
+        return torch.optim.SGD(model.parameters(), lr=0.1)
+
+    options = {"compile": {"backend": "aot_eager"}, "activation_checkpointing": True}
+    s, own, model = cut_and_plain(job, optimizer=plain_sgd, **options)
+    x, _ = job.samples(3)
+    for _ in range(2):
+        trains_alike(job, s, model, optimizer=plain_sgd)
+        torch.testing.assert_close(own.get_parameter(UP).norm(), model.get_parameter(UP).norm())
+        with s.unsharded() as module:
+            torch.testing.assert_close(module(x), model(x))
+        with torch.no_grad():
+            torch.testing.assert_close(own(x), model(x))
+
+
 @case(**TENSOR)
 def a_load_reaches_the_uncut_model(job):
     s, _, model = cut_and_plain(job)
