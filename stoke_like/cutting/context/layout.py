@@ -92,7 +92,7 @@ class Layout:
         return joined.flatten(self.dim, self.dim + 2)
 
     def _unfolded(self, tensor: Tensor, positions: int) -> Tensor:
-        return tensor.unflatten(self.dim, (self.outer, positions, self.inner))
+        return torch.unflatten(tensor, self.dim, (self.outer, positions, self.inner))
 
 
 def with_mean_gradient(whole: Tensor, ranks: Communicator) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -101,13 +101,14 @@ def rule_for(operation: Operation) -> Rule:
 def _by_name(name: str) -> Rule:
     if name in _SPECIAL:
         return _SPECIAL[name]
-    for names, rule in [
+    kinds: list[tuple[Container[str], Rule]] = [
         (_OF_THE_OBJECT.split(), Operation.run),
         (_ALONG, _along),
         (_TRAILING, _trailing),
         (_RANDOM.split(), _random),
         (_ELEMENT_WISE.split(), element_wise),
-    ]:
+    ]
+    for names, rule in kinds:
         if name in names:
             return rule
     if name in _MIXING.split() or any(kind in name for kind in _MIXING_KINDS):

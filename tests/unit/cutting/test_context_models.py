@@ -2,10 +2,12 @@
 
 import copy
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from contract import sequence_models as plain
 from contract.job import Job, sgd
 from contract.language_models import compare_on_text, language_model, padded
@@ -16,8 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from stoke_like import Stoke, StokeError
+from stoke_like.cutting import twins
 from stoke_like.cutting.context.part import Part
 from stoke_like.runtime.nests import tensors_in
+from stoke_like.runtime.patching import replaced
 
 FAMILIES = ("llama", "mistral", "qwen3", "gpt2", "bert", "mixtral")
 _keepers = []
@@ -148,6 +152,54 @@ def test_the_models_own_checkpointing(reentrant):
 @on_ranks
 def test_the_chunked_loss():
     exact(partial(language_model, tie_word_embeddings=True), chunked_loss=True)
+
+
+@on_ranks
+def test_the_chunked_loss_of_each_token():
+    """A z-loss takes a number for each token, and a rank may have no label that counts."""
+
+    def loss(logits, labels, **_):
+        each = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        return each.mean() + 0.01 * logits.logsumexp(-1).square().mean()
+
+    def with_own_loss():
+        model = language_model()
+        model.loss_function = loss
+        return model
+
+    def few_labels(seed):
+        batch = padded(seed)
+        batch["labels"][1] = -100
+        return batch
+
+    exact(with_own_loss, chunked_loss=True)
+    exact(language_model, few_labels, chunked_loss=True)
+
+
+@on_ranks
+def test_generation():
+    prompt, options = padded(0, side="left"), dict(max_new_tokens=3, do_sample=False)
+    del prompt["labels"]
+    with new_job() as job:
+        s, model = job.stoke(job.model(language_model)), job.model(language_model)
+        got = s.model_access.generate(**prompt, **options)
+        assert torch.equal(got, model.generate(**prompt, **options))
+
+
+@on_ranks
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(("batch_first", "samples"), [(True, 2), (False, 2), (False, 1)])
+def test_torchs_encoder_in_evaluation_and_the_dimension_of_its_sequence(batch_first, samples):
+    build, seen = partial(plain.TorchEncoder, batch_first), []
+    batch = {key: value[-samples:] for key, value in padded(0).items()}
+    with new_job() as job:
+        s, model = job.stoke(job.model(build).eval()), job.model(build).eval()
+        with torch.no_grad():
+            torch.testing.assert_close(s.model(**batch).logits, model(**batch).logits)
+        layer = s.model_access.blocks.layers[0].linear1
+        layer.register_forward_pre_hook(lambda _, args: seen.append(args[0].layout_.dim))
+        s.model(**batch)
+    assert seen == [int(batch_first)]
 
 
 @on_ranks
@@ -317,11 +369,14 @@ def test_a_tensor_from_inside_a_block_says_when_it_cannot_be_had():
 
 
 class Peak(TorchDispatchMode):
-    """The most bytes that the tensors made inside it hold at one time."""
+    """The most bytes that the tensors made inside it hold at one time.
+
+    torch's profiler will not do, since it misses what is freed on Gloo's threads.
+    """
 
     def __init__(self):
         super().__init__()
-        self.sizes, self.now, self.most = {}, 0, 0
+        self.sizes, self.most = {}, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
@@ -329,13 +384,9 @@ class Peak(TorchDispatchMode):
         for storage in (t.untyped_storage() for t in tensors_in(result) if not t.is_meta):
             if id(storage) not in given and id(storage) not in self.sizes:
                 self.sizes[id(storage)] = storage.nbytes()
-                self.now += storage.nbytes()
-                weakref.finalize(storage, self._free, id(storage))
-        self.most = max(self.most, self.now)
+                weakref.finalize(storage, self.sizes.pop, id(storage))
+        self.most = max(self.most, sum(self.sizes.copy().values()))
         return result
-
-    def _free(self, key):
-        self.now -= self.sizes.pop(key)
 
 
 LONG = {
@@ -356,7 +407,8 @@ def test_the_peak_of_the_first_step_on_a_long_sequence(name):
         with new_job() as job:
             s = job.stoke(job.model(build), context_parallel=context, **options)
             text = {key: value[1:] for key, value in batch(1000, 1024).items()}
-            with Peak() as peak:
+            # The self-check steps out of such modes, and its memory is to count.
+            with replaced(twins, "_disable_current_modes", nullcontext), Peak() as peak:
                 s.backward(s.model(**text).loss)
             peaks.append(peak.most)
     print(f"{name}: {peaks[0] / 1e6:.1f} MB, {peaks[1] / 1e6:.1f} MB, {peaks[1] / peaks[0]:.2f}")
