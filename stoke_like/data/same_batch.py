@@ -95,7 +95,7 @@ class SameBatch:
         tensors = [value.numpy() for value in state.values() if isinstance(value, Tensor)]
         for part in (*tensors, *state["numpy"]["state"].values()):
             is_array = isinstance(part, np.ndarray)
-            digest = zlib.crc32(part if is_array else str(part).encode(), digest)
+            digest = zlib.crc32(part.data if is_array else str(part).encode(), digest)
         return digest
 
     def _share_random_state(self) -> None:
