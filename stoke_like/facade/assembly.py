@@ -340,9 +340,11 @@ class Assembly:
 
     def _follow_cuts(self) -> None:
         run, pieces = self._run, None
-        if run.mesh.tensor.size > 1:
+        if run.cuts and isinstance(cut := run.cuts[-1], TensorCut):
             places, precision = run.state_keys.places, run.precision
-            pieces = CutParameters(run.table, run.uncut, places, run.mesh, run.edits, precision)
+            pieces = CutParameters(
+                run.table, run.uncut, places, run.mesh, run.edits, precision, cut.expects_piece
+            )
             run.undo.callback(pieces.close)
         if run.mesh.context.size > 1:
             refuse_partial_gradients(run.table, run.backend.tracker, run.undo)

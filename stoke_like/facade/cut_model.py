@@ -43,7 +43,7 @@ class CutModel:
             yield
             return
         name = "model()" if torch.is_grad_enabled() else "model(), no_grad"
-        with self._world.call(name), self._in_use():
+        with self._world.call(name):
             self._same_batch.check(inputs)
             yield
 

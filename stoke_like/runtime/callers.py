@@ -22,12 +22,17 @@ def called_by_a_library(depth: int = 1) -> bool:
     return _manages_parameters(sys._getframe(depth + 1).f_globals.get("__name__"))
 
 
-def operation_is_a_librarys() -> bool:
-    """Like `called_by_a_library`, for a `__torch_function__`, which is called indirectly."""
+def operation_is_a_librarys(relays: tuple[str, ...] = ()) -> bool:
+    """Like `called_by_a_library`, for a `__torch_function__`, which is called indirectly.
+
+    `relays` are the prefixes of further modules that only pass the operation on.
+    """
     frame: Any = sys._getframe(2)
-    while (module := frame.f_globals.get("__name__")) in _RELAYS and frame.f_back:
+    while True:
+        module = frame.f_globals.get("__name__") or ""
+        if not (frame.f_back and (module in _RELAYS or module.startswith(relays))):
+            return _manages_parameters(module)
         frame = frame.f_back
-    return _manages_parameters(module)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """A model's cut parameters, between the calls that compute with them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
@@ -22,9 +22,10 @@ _GRAD: Any = vars(torch._C.TensorBase)["grad"]
 
 
 class CutParameters:
-    """Guards the pieces and their gradients while the script has them, and not while we do.
+    """Guards the pieces and their gradients while the script or a forward has them.
 
     `places` has each layer's own parameters, by attribute, with their names in the table.
+    `expects_piece` says whether a layer that is cut for the named parameter is running.
     """
 
     def __init__(
@@ -35,8 +36,9 @@ class CutParameters:
         mesh: Mesh,
         edits: WeightEdits,
         precision: Precision,
+        expects_piece: Callable[[str], bool],
     ) -> None:
-        self._holders = Holders(mesh.tensor, set(map(id, places)))
+        self._holders = Holders(mesh.tensor, set(map(id, places)), expects_piece)
         self._entries = [entry for entry in table.values() if entry.piece is not None]
         self._marks = {
             name: Mark(self._holders, name, entry.piece, Kind.PARAMETER)

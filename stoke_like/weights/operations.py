@@ -10,10 +10,12 @@ from stoke_like.runtime.nests import tensors_in
 
 #: The attributes that depend on a tensor's values. Others, such as `grad`, are the object's own.
 OF_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+#: What depends on the length of a dimension.
+OF_SIZE = {"shape", "size", "numel", "nelement", "__len__", "stride", "nbytes"}
 #: What depends only on the shape and the type.
 OF_FORM = {
-    *("shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "stride"),
-    *("is_contiguous", "dtype", "nbytes", "itemsize", "element_size"),
+    *OF_SIZE,
+    *("ndim", "dim", "ndimension", "is_contiguous", "dtype", "itemsize", "element_size"),
 }
 #: Functions that are about the object, and not its values.
 OF_THE_OBJECT = {

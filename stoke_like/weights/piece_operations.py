@@ -2,6 +2,7 @@
 
 An element-wise operation runs on the piece, and its result is a piece again. Any other runs on the
 whole tensor, which the ranks gather for it, and each keeps its piece of what was written there.
+A forward is refused instead, since it would gather in every step what the cut is meant to divide.
 """
 
 import functools
@@ -12,13 +13,14 @@ import torch
 from torch import Tensor
 
 from stoke_like.errors import StokeError
+from stoke_like.model.deferred_logits import uncompiled
 from stoke_like.runtime.callers import operation_is_a_librarys
 from stoke_like.runtime.nests import map_tensors, tensors_in
 from stoke_like.runtime.torch_internals import memory_id
 from stoke_like.weights import operations
 from stoke_like.weights.passing_copies import PassingCopy, map_results
-from stoke_like.weights.piece_callers import Caller
-from stoke_like.weights.pieces import OWN_CLASSES, Kind, Mark, mark_of
+from stoke_like.weights.piece_callers import RELAYS, Caller
+from stoke_like.weights.pieces import OWN_CLASSES, Kind, Mark, mark_of, stray_error
 from stoke_like.weights.reading import PIECE_MARK, as_the_script, with_whole_values
 
 #: Besides the element-wise operations, those whose result is the same piece.
@@ -27,6 +29,7 @@ _KEEP_THE_PIECE = {
     *("data", "detach", "clone", "__deepcopy__", "type_as", "zeros_like", "ones_like"),
     *("empty_like", "full_like"),
 }
+_DATA = vars(torch._C.TensorBase)["data"]
 _SET_GRADIENT = vars(torch._C.TensorBase)["grad"].__set__
 
 
@@ -36,26 +39,32 @@ class GuardedPiece(Tensor):
     __slots__ = ()
     intercepts_pieces = True
     # Through `__torch_function__`, and not through the property of a watched parameter.
-    data = vars(torch._C.TensorBase)["data"]
+    data = _DATA
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         vars(self)[PIECE_MARK].warn_of_pickling()
         return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Whoever calls, since `GradientReadGuard` may stand between the script and this.
         own = mark_of(args[0]) if func == _SET_GRADIENT and args[1] is not None else None
         if own is not None and _is_whole(args[1], own):
             args = args[0], put_mark(own.piece.read(args[1]), own.of_kind(Kind.DERIVED))
-        if not (torch.compiler.is_compiling() or operation_is_a_librarys()):
+        is_the_scripts = not operation_is_a_librarys(RELAYS)
+        if is_the_scripts:
             if (result := on_cut_tensors(func, args, kwargs)) is not NotImplemented:
                 return result
             if not all(issubclass(kind, GuardedPiece) for kind in types):
                 mark = next(filter(None, map(mark_of, tensors_in((args, kwargs)))))
                 return mark.on_pieces(func, *args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
+            if func in (_DATA.__get__, _DATA.__set__) and type(args[0]) in OWN_CLASSES:
+                # A watch has to see it, and goes by who calls.
+                access = getattr(OWN_CLASSES[type(args[0])].data, func.__name__)
+                return as_the_script(access, *args) if is_the_scripts else access(*args)
             return func(*args, **kwargs)
 
 
@@ -113,8 +122,14 @@ def on_whole_gradients(hook: Callable[[Tensor], Any], mark: Mark) -> Callable[[T
 
 def on_cut_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operation of the script's, or return `NotImplemented` if it needs nothing from us."""
-    mark = next(filter(None, map(mark_of, tensors_in((args, kwargs)))), None)
-    if mark is None or mark.holders.are_working:
+    marks = list(filter(None, map(mark_of, tensors_in((args, kwargs)))))
+    if not marks or (holders := marks[0].holders).is_passing:
+        return NotImplemented
+    strays = (mark for mark in marks if holders.in_hook or not holders.expects_piece(mark.name))
+    if (mark := next(strays, None)) is None:
+        return NotImplemented
+    caller = Caller(mark)
+    if caller.is_the_compiler or (holders.are_working and not caller.is_the_model):
         return NotImplemented
     name, is_attribute = operations.name_of(func)
     if name == "register_hook":
@@ -125,15 +140,27 @@ def on_cut_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_own = name not in operations.OF_VALUES if is_attribute else name in operations.OF_THE_OBJECT
     if is_own and name not in ("shape", "__deepcopy__"):
         return NotImplemented
-    if mark.holders.wholes and any(map(_whole_parameter, tensors_in((args, kwargs)))):
+    if holders.wholes and any(map(_whole_parameter, tensors_in((args, kwargs)))):
         args, kwargs = map_tensors(lambda t: (_whole_parameter(t) or [t])[0], (args, kwargs))
         return as_the_script(_callable(func, name, is_attribute), *args, **kwargs)
-    caller = Caller(mark)
     if caller.is_the_model:
-        return NotImplemented
+        return _in_a_forward(func, name, args, kwargs, mark, caller)
     if name in operations.OF_FORM:
         return _whole_form(func, args, kwargs, mark) if caller.needs_whole_shape else NotImplemented
     return _run(_callable(func, name, is_attribute), name, args, kwargs, caller)
+
+
+def _in_a_forward(func: Any, name: str, args: Any, kwargs: Any, mark: Mark, caller: Caller) -> Any:
+    """Outside its block, the model's code may ask for a piece's form, but not for its values."""
+    if name in operations.OF_SIZE and not caller.is_checkpointed:
+        return _whole_form(func, args, kwargs, mark)
+    if name in operations.OF_FORM - operations.OF_SIZE or _takes_only_the_type(name, args):
+        return NotImplemented
+    raise stray_error(mark.name, name)
+
+
+def _takes_only_the_type(name: str, args: Any) -> bool:
+    return name.startswith("new_") or (name in ("to", "type_as") and not mark_of(args[0]))
 
 
 def _callable(func: Any, name: str, is_attribute: bool) -> Any:
@@ -178,7 +205,7 @@ def _run(func: Any, name: str, args: Any, kwargs: Any, caller: Caller) -> Any:
         return as_the_script(func, *args, **kwargs)
     if name.startswith("_foreach_") and len(args[0]) > 1:
         return _one_by_one(func, name, args, kwargs, caller)
-    if name.startswith("new_") or (name in ("to", "type_as") and not mark_of(args[0])):
+    if _takes_only_the_type(name, args):
         return mark.on_pieces(func, *args, **kwargs)
     assigns = name == "data" and len(args) == 2
     targets = [args[0]] if assigns else operations.written_by(name, args, kwargs)

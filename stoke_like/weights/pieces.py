@@ -40,8 +40,10 @@ class Holders:
 
     #: None once the Stoke is closed.
     ranks: Communicator | None
-    #: The `id` of each of the model's layers, whose own code is written for pieces.
+    #: The `id` of each of the model's layers.
     layers: set[int]
+    #: Whether the code that is running has been cut to compute with this parameter's piece.
+    expects_piece: Callable[[str], bool]
     #: Inside `unsharded`, the whole parameters by name.
     wholes: dict[str, Tensor] = attrs.Factory(dict)
     #: True while a script's gradient hook runs, which is the script's code within a call of ours.
@@ -128,6 +130,16 @@ def closed_error(name: str) -> StokeError:
     return StokeError(
         f"Parameter {name!r} was cut by a Stoke that is closed, so this rank has only a piece of "
         f"it. Before s.close(), call copy.deepcopy(model) on all ranks or s.full_state_dict()."
+    )
+
+
+def stray_error(name: str, use: str) -> StokeError:
+    """The refusal of a forward that uses a piece outside the layers that are cut for it."""
+    return StokeError(
+        f"A forward or a forward hook uses parameter {name!r} ({use}) without calling its layer, "
+        f"but tensor_parallel has cut it, so a rank has only a piece. Call the layer, or pass a "
+        f"TensorParallelConfig whose plan leaves it out. In place of an L2 penalty, use the "
+        f"optimizer's weight_decay."
     )
 
 

@@ -24,7 +24,8 @@ from stoke_like.weights.operations import (
     OF_VALUES,
     name_of,
 )
-from stoke_like.weights.piece_operations import on_cut_tensors
+from stoke_like.weights.piece_operations import guard, on_cut_tensors
+from stoke_like.weights.pieces import mark_of
 from stoke_like.weights.reading import with_whole_values
 from stoke_like.weights.watch import watch_of
 
@@ -62,6 +63,8 @@ class Source:
     def show(self) -> None:
         """Make it an ordinary parameter, since it has its values."""
         self.parameter.__class__ = self._own_kind
+        if mark_of(self.parameter):
+            guard([self.parameter])
 
     def close(self) -> None:
         """Make it a stand-in for good, whose values cannot be had."""

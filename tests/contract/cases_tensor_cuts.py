@@ -71,26 +71,84 @@ def wrong_plans_are_refused_before_they_train(job):
         s.close()
 
 
-@case(**TENSOR)
-def a_cut_weight_is_not_used_outside_its_layer(job):
-    class Casting(Tower):
-        def forward(self, x):
-            return super().forward(x.to(self.last.weight.dtype).type_as(self.first.weight))
+class Reading(Tower):
+    """Its forward ends with `self.use`, which may reach the cut weights by any way."""
 
-    class Multiplying(Tower):
-        def forward(self, x):
-            return super().forward(x) @ self.last.weight
+    def __init__(self):
+        super().__init__(cut_models.MLP)
+        self.held = [self.blocks[0].up.weight]
+        self.use = lambda model, y: y
 
-    options = planned(in_blocks(PAIR) | {"first": "rowwise_split_input", "last": "colwise"})
-    job.compare(partial(Casting, cut_models.MLP), job.windows([1]), **options).close()
-    s = job.stoke(job.model(partial(Multiplying, cut_models.MLP)), **options)
-    with job.refused("a parameter of 'last' without calling"):
-        s.model(job.samples(3)[0])
+    def forward(self, x):
+        y = super().forward(x.to(self.last.weight.dtype).type_as(self.first.weight))
+        sizes = self.last.weight.shape[0] / self.blocks[1].down.weight.size(1)
+        return self.use(self, sizes * y.to(next(self.parameters()).device))
+
+
+STRAY_USES = {
+    "last.weight": lambda model, y: F.linear(y, model.last.weight.T),
+    "first.weight": lambda model, y: y + sum(p.square().sum() for p in model.parameters()),
+    "blocks.0.up.weight": lambda model, y: y + model.held[0].detach().norm(),
+    "blocks.1.up.bias": lambda model, y: y + model.blocks[1].up.bias.data.sum(),
+}
+
+
+@case(**TENSOR, cuda=True, eager={})
+@case(**SLOW, applies=only("ddp", "fsdp2"), compiled={"compile": {"backend": "aot_eager"}})
+def a_cut_weight_is_not_used_outside_its_layer(job, **options):
+    options |= planned(in_blocks(PAIR) | {"first": "rowwise_split_input", "last": "colwise"})
+    for name, use in STRAY_USES.items():
+        s, model = job.stoke(own := job.model(Reading), **options), job.model(Reading)
+        job.train(s, windows := job.windows([1]))
+        job.plain(model, windows)
+        job.same_weights(s, model)
+        own.use = use
+        with job.refused(f"parameter '{name}'", "without calling its layer"):
+            s.model(job.samples(3)[0])
+        s.close()
+
+
+@case(**SLOW, applies=only("ddp", "fsdp2", "deepspeed-zero3"))
+def a_block_does_not_use_the_cut_weights_of_its_parts(job):
+    class Outer(nn.Module):
+        def __init__(self, use):
+            super().__init__()
+            self.mlp, self.use = cut_models.MLP(), use
+
+        def forward(self, x):
+            return self.mlp(x) * self.use(x, self.mlp.up.weight)
+
+    plan = planned(in_blocks({f"mlp.{name}": style for name, style in PAIR.items()}))
+    for use, options in [
+        (lambda x, weight: F.linear(x, weight).mean(), {}),
+        (lambda x, weight: weight.norm(), {"compile": {"backend": "aot_eager"}}),
+        (lambda x, weight: len(weight), {"activation_checkpointing": True}),
+    ]:
+        if "compile" not in options or job.info.library != "deepspeed":
+            s = job.stoke(job.model(partial(Tower, partial(Outer, use))), **plan, **options)
+            with job.refused("parameter 'blocks.0.mlp.up.weight'"):
+                s.model(job.samples(3)[0])
+            s.close()
+
+
+@case(**SLOW)
+def a_cut_layer_edits_its_own_weight_in_its_forward(job):
+    class Clamping(nn.Linear):
+        def forward(self, x):
+            self.weight.data.clamp_(-0.1, 0.1)
+            return super().forward(x)
+
+    def block():
+        made = cut_models.MLP()
+        made.up = Clamping(cut_models.WIDTH, 24)
+        return made
+
+    job.compare(partial(Tower, block), **planned(in_blocks(PAIR)))
 
 
 @case(meshes=("tensor2_context2",), quickly_on=("ddp",))
 def plain_blocks_under_both_cuts(job):
-    for name in ("swiglu", "q and k norm", "counting attention"):
+    for name in ("swiglu", "q and k norm", "counting attention", "nano"):
         block, plan = RIGHT[name]
         options = planned(in_blocks(plan)) | {"activation_checkpointing": name != "swiglu"}
         job.compare(partial(Tower, block), job.windows([1, 1]), **options).close()
@@ -107,6 +165,21 @@ def an_encoder_layer_evaluates_without_its_fused_kernel(job):
     s = job.stoke(job.model(partial(Tower, block)).eval(), **planned(in_blocks(plan)))
     with torch.inference_mode(not job.shards_parameters), torch.no_grad():
         torch.testing.assert_close(s.model(x), model(x))
+
+
+@case(**TENSOR)
+def an_encoder_evaluates_padding_as_its_fused_kernel_does(job):
+    def build():
+        norm = nn.LayerNorm(cut_models.WIDTH)
+        return nn.TransformerEncoder(cut_models.encoder_layer(), 2, norm).eval()
+
+    plan = {f"layers.*.{name}": style for name, style in RIGHT["encoder layer"][1].items()}
+    s, model = job.stoke(job.model(build), **planned(plan)), job.model(build).to(job.device)
+    x = torch.randn(2, 4, cut_models.WIDTH).to(job.device)
+    padding = (torch.arange(4) >= torch.tensor([[3], [2]])).to(job.device)
+    for mask, with_gradients in [(padding, False), (padding.flip(1), False), (padding, True)]:
+        with torch.set_grad_enabled(with_gradients):
+            torch.testing.assert_close(s.model(x, None, mask), model(x, None, mask))
 
 
 @case(meshes=("tensor2",), quickly_on=("fsdp2",))

@@ -126,6 +126,27 @@ class CheckpointedInside(CountingAttention):
         return checkpoint(super().forward, x, use_reentrant=False)
 
 
+class NanoAttention(nn.Module):
+    """As nanoGPT writes it, with the sizes of its views taken from the input."""
+
+    def __init__(self):
+        super().__init__()
+        self.n_head, self.n_embd = HEADS, WIDTH
+        self.c_attn, self.c_proj = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        B, T, C = x.size()
+        q, k, v = (
+            part.view(B, T, self.n_head, C // self.n_head).transpose(1, 2)
+            for part in self.c_attn(x).split(self.n_embd, dim=2)
+        )
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.c_proj(y.transpose(1, 2).contiguous().view(B, T, C))
+
+
+NANO = {"c_attn": "packed_colwise:3", "c_proj": "rowwise"}
+
+
 class BiasedByHead(nn.Module):
     """Its attention is given a learned bias for each head."""
 
@@ -189,6 +210,7 @@ RIGHT = {
     "attention": (Attention, ATTENTION),
     "q and k norm": (lambda: Attention(norm=True), ATTENTION | {"norm": SUMMED}),
     "counting attention": (CountingAttention, COUNTING),
+    "nano": (NanoAttention, NANO),
     "checkpointed inside": (CheckpointedInside, COUNTING),
     "bias by head": (BiasedByHead, {f"inner.{name}": s for name, s in ATTENTION.items()}),
     "another method": (ByAnotherMethod, {f"mlp.{name}": s for name, s in PAIR.items()}),
@@ -199,6 +221,7 @@ WRONG = {
     "fixed view": (lambda: Attention(view=(HEADS, SIZE)), ATTENTION, "fails"),
     "norm between": (lambda: MLP(nn.LayerNorm(24)), PAIR, "fails"),
     "view by count": (lambda: Attention(view=(HEADS, -1)), ATTENTION, "output 0 differs"),
+    "nano without sections": (NanoAttention, NANO | {"c_attn": "colwise"}, "packed_colwise:3"),
     "fused": (CountingAttention, COUNTING | {"qkv": "colwise"}, "packed_colwise:3"),
     "glu": (lambda: MLP(nn.GLU(), 24, 2), PAIR, "output 0 differs"),
     "softmax": (lambda: MLP(nn.Softmax(-1)), PAIR, "output 0 differs"),

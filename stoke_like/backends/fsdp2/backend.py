@@ -37,6 +37,7 @@ from stoke_like.runtime.torch_internals import run_hooks_of
 from stoke_like.runtime.transfers import arguments_to_device
 from stoke_like.status import StokeStatus
 from stoke_like.training.reducer import BackwardCall
+from stoke_like.weights.piece_operations import guard
 from stoke_like.weights.refusals import replaced_error
 from stoke_like.weights.sharded import ShardedEdits
 from stoke_like.weights.stand_in import Source
@@ -187,10 +188,8 @@ class FSDP2(ParameterSharded):
         if unit in self._watches:
             return
         self._watches[unit] = []
-        entries = self._entries[unit].values()
-        for entry, (layer, key) in zip(entries, self._places[unit], strict=True):
-            # Not by attribute, behind which a tensor cut hides its weights in the first forward.
-            gathered = self._gathered_parameters[entry.name] = cast(Tensor, layer._parameters[key])
+        for key, entry in self._entries[unit].items():
+            gathered = self._gathered_parameters[entry.name] = unit.get_parameter(key)
             _share_attributes(entry.original, gathered)
             self._watches[unit].append(watch := self._edits.watch_copy(entry, gathered))
             watch.on_restore = self._edits.note_restored
@@ -198,6 +197,8 @@ class FSDP2(ParameterSharded):
                 self._gathered_leaves.append(gathered)
                 relay = partial(run_hooks_of, (entry.original, entry.parameter))
                 self.tracker.attach(gathered, self._indices[entry.name], relay)
+            if entry.piece is not None:
+                guard([gathered])
 
     def _before_reshard(self, unit: nn.Module, args: Any, output: Any) -> Any:
         watches = self._watches[unit]

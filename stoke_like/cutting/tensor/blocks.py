@@ -1,7 +1,8 @@
 """The forward of a block whose layers hold pieces."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from stoke_like.cutting.tensor.fits import Fit
 from stoke_like.cutting.tensor.forwards import CutForward, Region, cut_forwards
 from stoke_like.cutting.tensor.hooks import HookWatch
 from stoke_like.cutting.tensor.plan import Block
+from stoke_like.cutting.tensor.views import NarrowedViews
+from stoke_like.model.forwards import OutsideCheckpoints
 from stoke_like.pretrained.tensor_plans import discards_attention_weights
 from stoke_like.runtime.nests import tensors_in
+from stoke_like.runtime.patching import replace
 from stoke_like.runtime.torch_internals import in_any_backward
 
 #: Gives the fit for a call's arguments and keywords, or raises `StokeError`.
@@ -47,6 +51,12 @@ class _BlockForward(CutForward):
         self._hooks = None if self._is_twin else HookWatch(block)
         self._adapted_in_backward = ExitStack()
         undo.callback(self._end_backward)
+        self._narrows_views = False
+        if isinstance(self._own, OutsideCheckpoints):
+            # A checkpoint will lie inside that wrapper, and repeat the forward without this one.
+            inner = self._own.__wrapped__
+            with_views = update_wrapper(partial(self._with_views, inner), inner, (), ())
+            replace(self._own, "__wrapped__", with_views, undo)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         region, module = self._region, self._module
@@ -63,8 +73,8 @@ class _BlockForward(CutForward):
         with ExitStack() as stack:
             stack.callback(region.close)
             region.in_forward = True
-            fit.adapt(module, stack)
-            output = self.__wrapped__(*args, **kwargs)
+            self._adapt(fit, stack)
+            output = self._with_views(self.__wrapped__, *args, **kwargs)
         if fit.partial_outputs:
             drop = not self._is_twin and discards_attention_weights(module, args, kwargs)
             output = fit.gather_outputs(output, region.exchange, drop)
@@ -73,11 +83,19 @@ class _BlockForward(CutForward):
                 node.register_prehook(lambda _: self._begin_backward(fit))
         return output
 
+    def _adapt(self, fit: Fit, undo: ExitStack) -> None:
+        fit.adapt(self._module, undo)
+        replace(self, "_narrows_views", fit.narrows_views, undo)
+
+    def _with_views(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with NarrowedViews(self._region.exchange.size) if self._narrows_views else nullcontext():
+            return forward(*args, **kwargs)
+
     def _begin_backward(self, fit: Fit) -> None:
         """A checkpoint inside the block repeats a part of its forward without calling it."""
         if not self._region.in_backward:
             self._region.in_backward = True
-            fit.adapt(self._module, self._adapted_in_backward)
+            self._adapt(fit, self._adapted_in_backward)
             engine: Any = torch.autograd.Variable._execution_engine
             engine.queue_callback(self._end_backward)
 

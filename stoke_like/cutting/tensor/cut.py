@@ -8,15 +8,14 @@ from torch import nn
 from stoke_like.cutting.base import Cut
 from stoke_like.cutting.tensor.blocks import cut_block
 from stoke_like.cutting.tensor.check import SelfCheck, kind_of
+from stoke_like.cutting.tensor.encoders import avoid_fused_encoders
 from stoke_like.cutting.tensor.exchange import Exchange
 from stoke_like.cutting.tensor.fits import Fit
 from stoke_like.cutting.tensor.forwards import Region
 from stoke_like.cutting.tensor.plan import Block, pieces_of, plan_blocks
-from stoke_like.cutting.tensor.stray_reads import WatchedForward
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.regions import Piece
 from stoke_like.pretrained.tensor_plans import is_conv1d
-from stoke_like.runtime.patching import do_nothing, replace
 from stoke_like.status import StokeStatus
 
 
@@ -35,12 +34,18 @@ class TensorCut(Cut):
             for block in blocks
             if _has_own_code(block)
         }
-        regions = {block: Region(self, exchange) for block in blocks}
-        for block, region in regions.items():
-            find_fit = checks[block].find_fit if block in checks else None
-            cut_block(block, region, find_fit, undo)
-        WatchedForward(module, self, regions, undo)
-        _avoid_fused_encoders(module, blocks, undo)
+        names = {id(parameter): name for name, parameter in module.named_parameters()}
+        self._regions: dict[str, set[Region]] = {name: set() for name in self.pieces}
+        for block in blocks:
+            region = Region(self, exchange)
+            cut_block(block, region, checks[block].find_fit if block in checks else None, undo)
+            for leaf, key, _ in (place for layer in block.layers for place in layer.places()):
+                self._regions[names[id(leaf._parameters[key])]].add(region)
+        avoid_fused_encoders(module, blocks, undo)
+
+    def expects_piece(self, name: str) -> bool:
+        """Whether a layer or block that has this cut parameter is running now."""
+        return any(region.is_running for region in self._regions[name])
 
 
 def _has_own_code(block: Block) -> bool:
@@ -50,13 +55,3 @@ def _has_own_code(block: Block) -> bool:
         is_conv1d(layer) and type(layer).__module__.startswith("transformers.")
     )
     return not is_standard or "forward" in vars(layer)
-
-
-def _avoid_fused_encoders(module: nn.Module, blocks: list[Block], undo: ExitStack) -> None:
-    """In evaluation torch's encoder reads its layers' weights itself, unless they have hooks."""
-    cut = {layer.module for block in blocks for layer in block.layers}
-    for part in module.modules():
-        if isinstance(part, nn.TransformerEncoderLayer) and not cut.isdisjoint(part.modules()):
-            undo.enter_context(part.register_forward_pre_hook(do_nothing))
-        elif isinstance(part, nn.TransformerEncoder) and not cut.isdisjoint(part.modules()):
-            replace(part, "use_nested_tensor", False, undo)

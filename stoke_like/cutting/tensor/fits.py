@@ -45,6 +45,8 @@ class Fit:
     per_head_inputs: tuple[int, ...] = ()
     #: The outputs of which each rank has a share, such as attention weights, and their dimension.
     partial_outputs: dict[int, tuple[int, Shares]] = attrs.Factory(dict)
+    #: Whether the block's views name the uncut width, and need `NarrowedViews`.
+    narrows_views: bool = False
     #: False if the layers must each be whole by themselves.
     opens_region: bool = True
 
@@ -88,10 +90,11 @@ def candidate_fits(block: Block, per_head: list[int], exchange: Exchange) -> Ite
     """The fits to try, those that change least first. All ranks list the same ones."""
     changes: list[Any] = [*_attributes(block, exchange)][:_MOST_CANDIDATES]
     changes += [tuple(per_head)] if per_head else []
-    for count in range(_MOST_AT_ONCE + 1):
+    for narrows_views, count in itertools.product((False, True), range(_MOST_AT_ONCE + 1)):
         for chosen in itertools.combinations(changes, count):
             attributes = tuple(c for c in chosen if isinstance(c, Attribute))
-            yield Fit(attributes, tuple(per_head) if len(attributes) < count else ())
+            inputs = tuple(per_head) if len(attributes) < count else ()
+            yield Fit(attributes, inputs, narrows_views=narrows_views)
 
 
 def _attributes(block: Block, exchange: Exchange) -> Iterator[Attribute]:

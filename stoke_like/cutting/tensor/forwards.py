@@ -31,14 +31,19 @@ class Region:
         self.cut, self.exchange = cut, exchange
         self.stream = OwnStream(exchange.rank)
         self.in_forward = self.in_backward = False
-        #: What hides each cut parameter, by its module and key, from code outside the block.
-        self.tripwires: list[tuple[nn.Module, str, Tensor]] = []
+        #: How many of the forwards of the block and of its layers are running.
+        self.depth = 0
         self._shared: list[tuple[Tensor, int, Tensor]] = []
 
     @property
     def is_open(self) -> bool:
         """Whether the block's forward is running, or a checkpoint may be repeating a part of it."""
         return self.in_forward or (self.in_backward and in_any_backward())
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the code that is running is the block's or a layer's, and so expects pieces."""
+        return self.depth > 0 or self.is_open
 
     def share(self, x: Tensor) -> Tensor:
         """`Exchange.share`, with one sum for all layers that read `x`, such as q, k and v."""
@@ -52,18 +57,6 @@ class Region:
         self._shared.append((x, version, self.exchange.share(x)))
         return self._shared[-1][2]
 
-    def set_tripwires(self) -> None:
-        """Put the `tripwires` in place."""
-        for leaf, key, tripwire in self.tripwires:
-            vars(leaf)[key] = tripwire
-
-    def remove_tripwires(self) -> list[tuple[nn.Module, str, Tensor]]:
-        """Show the parameters again, and return what hid them."""
-        removed, self.tripwires = self.tripwires, []
-        for leaf, key, _ in removed:
-            vars(leaf).pop(key, None)
-        return removed
-
     def close(self) -> None:
         """End the block's forward."""
         self.in_forward = False
@@ -71,11 +64,11 @@ class Region:
         self.stream.leave()
 
 
-class WrappedForward:
-    """A forward that takes the place of a module's own until `undo` is closed."""
+class CutForward:
+    """The forward of a block or of one of its layers, which stands down while the cut does."""
 
-    def __init__(self, module: nn.Module, undo: ExitStack) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, region: Region, undo: ExitStack) -> None:
+        self._module, self._region = module, region
         self._own: Callable[..., Any] | None = vars(module).get("forward")
         replace(module, "forward", self, undo)
 
@@ -84,27 +77,16 @@ class WrappedForward:
         # Looked up at each call, since FSDP2 gives the module another class.
         return self._own or type(self._module).forward.__get__(self._module)
 
-
-class CutForward(WrappedForward):
-    """The forward of a block or of one of its layers, which stands down while the cut does."""
-
-    def __init__(self, module: nn.Module, region: Region, undo: ExitStack) -> None:
-        super().__init__(module, undo)
-        self._region = region
-
     @uncompiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         region = self._region
         if not region.cut.is_active:
             return self.__wrapped__(*args, **kwargs)
-        if not region.tripwires:
-            return self._run(*args, **kwargs)
-        tripwires = region.remove_tripwires()
+        region.depth += 1
         try:
             return self._run(*args, **kwargs)
         finally:
-            region.tripwires = tripwires
-            region.set_tripwires()
+            region.depth -= 1
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
