@@ -24,27 +24,24 @@ def map_tensors(
 
     `other` is applied to objects that are neither tensors, containers nor plain values.
     """
-
-    def walk(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return fn(item)
-        if isinstance(item, _ATOMS):
-            return item
-        if isinstance(item, tuple) and hasattr(item, "_make"):
-            # Not the constructor: PackedSequence checks its arguments there.
-            return item._make(map(walk, item))
-        if isinstance(item, (list, tuple, UserList)):
-            return type(item)([walk(value) for value in item])
-        if isinstance(item, Mapping):
-            return _with_items(item, {key: walk(value) for key, value in item.items()})
-        if fields := _fields(item):
-            clone = copy.copy(item)
-            for name in fields:
-                object.__setattr__(clone, name, walk(getattr(item, name)))
-            return clone
-        return item if other is None else other(item)
-
-    return walk(nest)
+    # An inner function that called itself would keep whatever `fn` holds until the collector ran.
+    if isinstance(nest, Tensor):
+        return fn(nest)
+    if isinstance(nest, _ATOMS):
+        return nest
+    if isinstance(nest, (list, tuple, UserList)):
+        values = [map_tensors(fn, value, other) for value in nest]
+        # Not a named tuple's constructor: PackedSequence checks its arguments there.
+        is_named = isinstance(nest, tuple) and hasattr(nest, "_make")
+        return nest._make(values) if is_named else type(nest)(values)  # type: ignore[union-attr]
+    if isinstance(nest, Mapping):
+        return _with_items(nest, {key: map_tensors(fn, v, other) for key, v in nest.items()})
+    if fields := _fields(nest):
+        clone = copy.copy(nest)
+        for name in fields:
+            object.__setattr__(clone, name, map_tensors(fn, getattr(nest, name), other))
+        return clone
+    return nest if other is None else other(nest)
 
 
 def tensors_in(nest: Any) -> Iterator[Tensor]:
