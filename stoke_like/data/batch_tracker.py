@@ -1,6 +1,5 @@
 """Which of the batches in hand a Stoke's forward, loss and backward belong to."""
 
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +11,9 @@ from stoke_like.data.collating import Unsure
 from stoke_like.data.course import Course
 from stoke_like.data.focus import FOCUS
 from stoke_like.data.in_hand import IN_HAND, UNEVEN, Batch, rows_of
-from stoke_like.errors import StokeWarning
 from stoke_like.runtime.autograd import graph_nodes
 from stoke_like.runtime.nests import tensors_in
+from stoke_like.runtime.warning import warn_the_script
 
 _LOST = (
     "The model's inputs were computed from a batch that the loop has stored or prefetched, and it "
@@ -176,25 +175,25 @@ class BatchTracker:
         if self.weights_matter and IN_HAND.ended:
             members = self._members = members or self._prefetched_last()
             if inference.may_be_mistaken(members, inferred=self._inferred):
-                _warn(_LOST)
+                warn_the_script(_LOST)
         if not members:
             return given
         off = self.off_global_batch_size
         # Beside a loader of the run's own size, another one is an addition to the global batch.
         if off and all(batch.feed.course in off for batch in members):
             off.clear()
-            _warn(_OTHER_SIZE)
+            warn_the_script(_OTHER_SIZE)
         samples: float = members[0].samples
         if len(members) > 1:
             samples = self._mean_samples(members, weighted=given is not None)
         if given is not None:
             return given if samples else 0
         if type(members[-1].samples) is Unsure and self.weights_matter:
-            _warn(_UNSURE)
+            warn_the_script(_UNSURE)
         elif self._inferred and self.weights_matter and len(IN_HAND.live) > 1:
             rows = sum(forward.rows for forward in forwards)
             if inference.may_hold_labelled(members, rows):
-                _warn(_IN_DOUBT)
+                warn_the_script(_IN_DOUBT)
         return samples
 
     def begin_backward(self) -> None:
@@ -265,7 +264,7 @@ class BatchTracker:
         members = [batch for batch in members if not _is_constant(batch)] or members
         fills = {batch.fill for batch in members}
         if len(fills) > 1 and self.weights_matter and (0 in fills or not weighted):
-            _warn(UNEVEN)
+            warn_the_script(UNEVEN)
         return sum(batch.samples for batch in members) / len(members)
 
     def _prefetched_last(self) -> list[Batch]:
@@ -277,7 +276,7 @@ class BatchTracker:
         for batch in last:
             batch.feed.ahead = False
             if batch.fill != 1:
-                _warn(_LOST)
+                warn_the_script(_LOST)
         return last
 
 
@@ -297,7 +296,3 @@ def _see(batches: list[Batch], *, evaluated: bool) -> int:
 def _is_constant(batch: Batch) -> bool:
     dropped = not (batch.of_pass.live or batch.of_pass.exhausted)
     return dropped and (batch.drawn_at < IN_HAND.backward_at or IN_HAND.is_early(batch))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, StokeWarning, stacklevel=4)

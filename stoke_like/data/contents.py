@@ -6,7 +6,6 @@ it reads from: each list, array or tensor inside the dataset that has an entry f
 """
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -17,9 +16,9 @@ from torch import Tensor, nn
 
 from stoke_like.data.fingerprint import fingerprint
 from stoke_like.data.samplers import length_of
-from stoke_like.errors import StokeWarning
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.runtime.nests import parts_of
+from stoke_like.runtime.warning import warn_the_script
 
 # How many entries of a table are compared, how many parts of anything else, and how deep.
 _ENTRIES, _PARTS, _DEPTH, _TABLES = 24, 32, 6, 64
@@ -43,14 +42,12 @@ def warn_if_ranks_differ(dataset: Any, communicator: Communicator, *, indices_on
         # None is a place in a cache that a rank has not filled.
         differs = any(len(set(entry) - {None}) > 1 for entry in entries)
         if differs and (path.endswith(".indices") or not indices_only):
-            warnings.warn(
+            warn_the_script(
                 f"The ranks hold different datasets: `{path}` differs. Each takes its share by "
                 f"index, so samples are repeated and lost, and a test split is trained on. Split "
                 f"and shuffle with one seed on all ranks, as in random_split(..., generator="
                 f"torch.Generator().manual_seed(0)). Pass shard=False if each rank has data of its "
-                f"own, or shard=True if they differ only by augmentation.",
-                StokeWarning,
-                stacklevel=5,
+                f"own, or shard=True if they differ only by augmentation."
             )
             return
 

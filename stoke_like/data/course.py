@@ -1,10 +1,9 @@
 """The sequence of orders that a loader follows, and how far along it is."""
 
-import warnings
 from collections.abc import Callable
 
 from stoke_like.data.passes import Cursor, ResumePoint
-from stoke_like.errors import StokeWarning
+from stoke_like.runtime.warning import warn_the_script
 
 
 class Course:
@@ -64,7 +63,7 @@ class Course:
         self.succeed = None
         caution, self.caution = self.caution, None
         if caution and not self.next_epoch:
-            warnings.warn(caution, StokeWarning, stacklevel=4)
+            warn_the_script(caution)
 
     def finish_pass(self, *, empty: bool) -> None:
         """Record that a pass has run to its end. One resumed after its last batch is `empty`."""

@@ -1,6 +1,5 @@
 """The batches that `is_filler`, `gather` and `log` are about. `FOCUS` is the one instance."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +7,8 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from stoke_like.data.in_hand import IN_HAND, Batch, rows_of
-from stoke_like.errors import StokeWarning
 from stoke_like.runtime.nests import tensors_in
+from stoke_like.runtime.warning import warn_the_script
 
 
 class Focus:
@@ -101,12 +100,10 @@ def _all_fillers(batches: Sequence[Batch], outcome: str) -> bool:
     if batches:
         IN_HAND.filler_is_unnoticed = False
     if 0 < fillers < len(batches):
-        warnings.warn(
+        warn_the_script(
             f"The loop has several batches in hand, of which only some are fillers, so {outcome}. "
             f"Ask stoke_like.data.batch_of(x).filler of each batch, and gather each result right "
-            f"after its forward, or pass drop_last=True to the loaders.",
-            StokeWarning,
-            stacklevel=4,
+            f"after its forward, or pass drop_last=True to the loaders."
         )
     return 0 < fillers == len(batches)
 

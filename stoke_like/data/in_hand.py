@@ -4,7 +4,6 @@ The record belongs to the process and not to a Stoke, because a filler must coun
 every model that it reaches, whichever Stoke made the loader. `IN_HAND` is its one instance.
 """
 
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,8 +13,8 @@ from torch import Tensor, is_grad_enabled
 
 from stoke_like.data.course import Course
 from stoke_like.data.passes import Pass
-from stoke_like.errors import StokeWarning
 from stoke_like.runtime.nests import tensors_in
+from stoke_like.runtime.warning import warn_the_script
 
 UNEVEN = (
     "This micro-batch draws on several batches, of which some are short or fillers and others are "
@@ -270,18 +269,16 @@ class BatchesInHand:
         """Warn if a batch that may have been trained on unseen would have needed another weight."""
         if self._in_doubt:
             self._in_doubt = False
-            warnings.warn(UNEVEN, StokeWarning, stacklevel=4)
+            warn_the_script(UNEVEN)
 
     def warn_of_unnoticed_filler(self) -> None:
         """Warn if the pass that has just ended had a filler that its loop took for data."""
         if self.filler_is_unnoticed and not self.live:
             self.filler_is_unnoticed = False
-            warnings.warn(
+            warn_the_script(
                 "The last pass ended with a filler batch on this rank, whose samples are repeats, "
                 "and results collected over it count them. Call s.gather inside the loop, or leave "
-                "a batch out when s.is_filler.",
-                StokeWarning,
-                stacklevel=3,
+                "a batch out when s.is_filler."
             )
 
     def _judge_suspects(self) -> None:

@@ -1,6 +1,5 @@
 """Batches from a map-style dataset."""
 
-import warnings
 from collections.abc import Generator, Iterable, Iterator
 from enum import Enum, auto
 from functools import partial
@@ -20,7 +19,8 @@ from stoke_like.data.same_batch import ranks_per_batch
 from stoke_like.data.samplers import UserSampler, length_of
 from stoke_like.data.seeding import mix, seed_host
 from stoke_like.data.workers import Workers
-from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.errors import StokeError
+from stoke_like.runtime.warning import warn_the_script
 
 # How many indices are drawn ahead where the ranks must exchange or count them, so that most epochs
 # need one message. A sampler without a length gets fewer, since it may be endless, or slow.
@@ -313,20 +313,16 @@ def _check_distributed(sampler: Any, batch_size: int | None, world_size: int) ->
             f"the sampler out, or give it num_replicas=s.data_world_size and rank=s.data_rank."
         )
     if sampler is not None and world_size > 1 and sampler.num_replicas != world_size:
-        warnings.warn(
+        warn_the_script(
             f"The sampler divides the data among {sampler.num_replicas} replicas, but there are "
             f"{world_size} ranks, so samples are repeated or left out. Leave the sampler out and "
-            f"the loader shards by itself.",
-            StokeWarning,
-            stacklevel=5,
+            f"the loader shards by itself."
         )
     elif isinstance(sampler, DistributedSampler):
         repeats = getattr(sampler, "total_size", 0) - (length_of(sampler.dataset) or 0)
         if repeats > 0 and type(sampler).__iter__ is DistributedSampler.__iter__:
-            warnings.warn(
+            warn_the_script(
                 f"DistributedSampler pads each epoch with {repeats} repeated sample(s), which "
                 f"count twice in training and in gather(). Leave the sampler out and the loader "
-                f"shards by itself, with every sample once.",
-                StokeWarning,
-                stacklevel=5,
+                f"shards by itself, with every sample once."
             )

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import operator
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -17,9 +16,10 @@ from stoke_like.data.passes import Pass, Position, ResumePoint
 from stoke_like.data.placement import Placement
 from stoke_like.data.samplers import EpochListeners, UserSampler
 from stoke_like.data.streams import StreamSource
-from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.errors import StokeError
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.runtime.transfers import to_device
+from stoke_like.runtime.warning import warn_the_script
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -194,11 +194,9 @@ class _Iterator:
         self._loader._course.finish_pass(empty=not self._feed.drawn)
         IN_HAND.warn_of_doubts()
         if split.drop_last and not this_pass.position:
-            warnings.warn(
+            warn_the_script(
                 f"drop_last=True leaves nothing: the data does not fill one window of "
-                f"{split.window} samples. Pass drop_last=False, or use a smaller batch.",
-                StokeWarning,
-                stacklevel=3,
+                f"{split.window} samples. Pass drop_last=False, or use a smaller batch."
             )
 
     def __del__(self) -> None:

@@ -1,9 +1,8 @@
 """Which epoch a loader is in, and how far into it."""
 
-import warnings
 from typing import Any, NamedTuple
 
-from stoke_like.errors import StokeWarning
+from stoke_like.runtime.warning import warn_the_script
 
 # Counts of what has been consumed, the same on all ranks. Empty at the start of an epoch.
 Position = tuple[int, ...]
@@ -60,7 +59,7 @@ class Pass:
         If the loaded position does not fit that ordering, this warns and starts the epoch again.
         """
         if reason := self.start.why_incompatible(ordering):
-            warnings.warn(reason, StokeWarning, stacklevel=2)
+            warn_the_script(reason)
             self.start = ResumePoint(self.epoch)
             self.position = ()
         self.ordering = ordering

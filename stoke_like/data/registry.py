@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import warnings
 import weakref
 from functools import partial
 from typing import Any
@@ -15,8 +14,9 @@ from stoke_like.data.indexed import IndexedSource
 from stoke_like.data.loader import StokeDataLoader
 from stoke_like.data.samplers import layers_of, length_of
 from stoke_like.data.seeding import mix
-from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.errors import StokeError
 from stoke_like.parallel.communicator import Communicator
+from stoke_like.runtime.warning import warn_the_script
 
 _IDENTITY = ("dataset", "length", "sampler")
 _UNCHECKED_KEPT = 32
@@ -92,7 +92,7 @@ class LoaderRegistry:
             entry.course.reclaim = partial(self._reclaim, entry, reports)
         for note in self._assign_position(entry):
             if reports:
-                warnings.warn(note, StokeWarning, stacklevel=3)
+                warn_the_script(note)
 
     def check_seeds(self, communicator: Communicator) -> None:
         """Raise if new loaders shuffle differently on the ranks. All ranks call it together.
@@ -164,7 +164,7 @@ class LoaderRegistry:
         if any(entry.identity.items() <= saved.items() for saved in self._unassigned):
             for note in self._assign_position(entry):
                 if reports:
-                    warnings.warn(note, StokeWarning, stacklevel=4)
+                    warn_the_script(note)
 
     def _unused_seed(self, identity: dict[str, Any], draws_beyond_shuffle: bool) -> int:
         """Return the run's seed, unless the loader would then repeat the draws of another."""

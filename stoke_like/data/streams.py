@@ -1,7 +1,6 @@
 """Batches from an iterable dataset."""
 
 import time
-import warnings
 from collections.abc import Generator, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -24,7 +23,8 @@ from stoke_like.data.passes import Ordering, Pass, Position
 from stoke_like.data.placement import Placement
 from stoke_like.data.seeding import PrivateRandom, mix, seed_host
 from stoke_like.data.workers import Workers, set_worker_info
-from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.errors import StokeError
+from stoke_like.runtime.warning import warn_the_script
 
 # The slots of a reader's `control`: the pass's seed and epoch, how many ranks share the stream,
 # which worker's batch is next, and from _SKIP on, how many samples each worker skips.
@@ -193,12 +193,10 @@ class StreamSource:
         reports = self._communicator.gather_objects((attributes, firsts))
         self.per_rank = any(report != reports[0] for report in reports)
         if self.per_rank and any(firsts) and all(theirs == firsts for _, theirs in reports):
-            warnings.warn(
+            warn_the_script(
                 "The ranks' streams start with the same batch but differ in their attributes, so "
                 "each rank reads all of its own. Pass shard=False if that is right, or shard=True "
-                "if they are one stream.",
-                StokeWarning,
-                stacklevel=4,
+                "if they are one stream."
             )
 
     def _turn_and_skips(self, start: Position) -> list[int]:

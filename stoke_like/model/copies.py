@@ -1,7 +1,6 @@
 """Copies of a wrapped model, which are plain modules again."""
 
 import copy
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.errors import StokeError
 from stoke_like.model.alterations import Alterations, LayerBefore, hook_tables
 from stoke_like.model.precision import Precision, cast_floats
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.parameters import ParameterEntry, ParameterTable
+from stoke_like.runtime.warning import warn_the_script
 
 # `copy` and `pickle` look for these on the object, so a layer's own attributes outrank its class.
 _PROTOCOLS = ("__deepcopy__", "__reduce_ex__")
@@ -144,12 +144,10 @@ class Copies:
             values = master.view(entry.shape)
         elif is_rounded and (self, "warned") not in memo:
             memo[self, "warned"] = True
-            warnings.warn(
+            warn_the_script(
                 f"This copy of the model has weights that were rounded to {shown.dtype}, which is "
                 f"all that one rank has here. For exact ones, load "
-                f"s.broadcast(s.full_state_dict()) into it, on all ranks.",
-                StokeWarning,
-                stacklevel=2,
+                f"s.broadcast(s.full_state_dict()) into it, on all ranks."
             )
         dtype = master.dtype if is_rounded else shown.dtype
         values = values.detach().to(shown.device, dtype, copy=True)

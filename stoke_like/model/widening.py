@@ -4,7 +4,6 @@ A trainable parameter always does, because small updates round away in 16 bits. 
 only where the forward could not run beside it otherwise, since a frozen base is most of a model.
 """
 
-import warnings
 import weakref
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from stoke_like.catalog import PrecisionInfo
-from stoke_like.errors import StokeWarning
+from stoke_like.runtime.warning import warn_the_script
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
@@ -56,13 +55,11 @@ class Widening:
         """
         if self._trained_in and not self._precision.mixed:
             names = " and ".join(sorted(str(t).removeprefix("torch.") for t in self._trained_in))
-            warnings.warn(
+            warn_the_script(
                 f'The model has trainable parameters in {names}, but the precision is "fp32", so '
                 f"it is converted to fp32 and returns fp32. s.model and s.loss cast their "
                 f"arguments to match. To compute in 16 bits with fp32 master weights, pass "
-                f'precision="bf16". To stay in fp32 without this warning, call model.float().',
-                StokeWarning,
-                stacklevel=5,
+                f'precision="bf16". To stay in fp32 without this warning, call model.float().'
             )
         if self._trained_in:
             _TRAINED_IN[self._module] = self._trained_in

@@ -1,7 +1,6 @@
 """Dynamic loss scaling for fp16."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor
 
 from stoke_like.catalog import PRECISIONS
-from stoke_like.errors import StokeWarning
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.parameters import ParameterTable
+from stoke_like.runtime.warning import warn_the_script
 from stoke_like.status import StokeStatus
 from stoke_like.training.reducer import BackwardCall, Reducer
 
@@ -45,11 +44,9 @@ class LossScale:
             if self.verbose:
                 print(f"Stoke -- Gradient overflow: update skipped, loss scale {self.value:g}")
             if self.value == self.minimum < before:
-                warnings.warn(
+                warn_the_script(
                     f"The loss scale has fallen to its minimum, {self.minimum:g}. If updates are "
-                    f'still skipped, the model itself overflows fp16: try precision="bf16".',
-                    StokeWarning,
-                    stacklevel=2,
+                    f'still skipped, the model itself overflows fp16: try precision="bf16".'
                 )
         elif self.clean_updates >= self.growth_interval:
             self.value, self.clean_updates = min(self.value * self.growth_factor, self.maximum), 0

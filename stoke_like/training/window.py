@@ -1,16 +1,16 @@
 """The window: the micro-batches whose gradients add up to one update."""
 
 import enum
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from stoke_like.catalog import BACKENDS
-from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.errors import StokeError
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.parameters import ParameterTable
+from stoke_like.runtime.warning import warn_the_script
 from stoke_like.status import StokeStatus
 from stoke_like.training.edit_guard import GradientEditGuard
 from stoke_like.training.gradient_reads import GradientReadGuard
@@ -369,13 +369,11 @@ class Window:
             self._edit_guard.check()
         elif self._warns_of_edits and (self._edit_guard.disarm() or self._read_guard.saw_clipping):
             self._warns_of_edits = False
-            warnings.warn(
+            warn_the_script(
                 "The gradients were edited by hand, as by clip_grad_norm_. That is exact after the "
                 "backward() that fills a window, but will be refused before the flush() of a "
                 "shorter one, and under a loss scale. grad_clip=ClipGradNormConfig(...) clips "
-                "every update.",
-                StokeWarning,
-                stacklevel=5,
+                "every update."
             )
 
     def _step(self, totals: Totals, norms: ParameterNorms | None) -> StepResult:

@@ -6,7 +6,6 @@ update needs no other rank.
 
 import numbers
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -15,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoke_like.errors import StokeWarning
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.parameters import ParameterEntry, ParameterTable
+from stoke_like.runtime.warning import warn_the_script
 from stoke_like.training.update import Signal, StepResult, UpdateHook
 from stoke_like.weights.edits import WeightEdits
 from stoke_like.weights.swap import WeightSwap
@@ -119,7 +118,7 @@ class Averages(UpdateHook):
         with self._world.call(f"add_average({'a function' if callable(decay) else decay})"):
             self._edits.settle_together()
         if self._just_resumed and not self.unclaimed:
-            self._warn(missing_average(len(self.added)), stacklevel=4)
+            self._warn(missing_average(len(self.added)))
         shards = self.unclaimed.pop(0) if self.unclaimed else AveragedShards(self.table.trainable)
         self.added.append(shards)
         self._decays[shards] = decay
@@ -141,7 +140,6 @@ class Averages(UpdateHook):
                 f"The checkpoint has {len(self.added) + len(unclaimed)} weight average(s) and the "
                 f"script has added {len(self.added)}, so the rest is dropped. To keep it, call "
                 f"s.add_average(...) before the first update.",
-                stacklevel=6,
             )
 
     def after_update(self, result: StepResult, signals: frozenset[Signal]) -> None:
@@ -162,9 +160,9 @@ class Averages(UpdateHook):
             # First, since a later hook may save the run.
             self._hooks.insert(0, self)
 
-    def _warn(self, message: str, stacklevel: int) -> None:
+    def _warn(self, message: str) -> None:
         if self._world.rank == 0:
-            warnings.warn(message, StokeWarning, stacklevel=stacklevel)
+            warn_the_script(message)
 
 
 def missing_average(index: int) -> str:

@@ -44,8 +44,9 @@ def test_only_training_on_it_warns_of_a_global_batch_size():
             for _, x, y in s.DataLoader(dataset(), batch_size=size):
                 loss = F.mse_loss(s.model(x), y)
                 if size == 3:
-                    with pytest.warns(StokeWarning, match="does not have global_batch_size"):
+                    with pytest.warns(StokeWarning, match="not have global_batch_size") as said:
                         s.backward(loss)
+                    assert said[0].filename == __file__
                 else:
                     s.backward(loss)
                 break

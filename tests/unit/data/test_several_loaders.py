@@ -238,8 +238,10 @@ def test_loaders_that_were_saved_with_one_seed_keep_it(stoke):
 def test_rows_that_may_not_be_samples_ask_for_a_weight(stoke):
     s = stoke(grad_accum_steps=2)
     (x,) = s.DataLoader(list("abcd"), collate_fn=lambda texts: torch.ones(3, 9, 1))
-    with pytest.warns(StokeWarning, match="weight="):
-        learn(s, x)
+    with pytest.warns(StokeWarning, match="weight=") as said:
+        s.backward(s.model(x).mean())
+    assert said[0].filename == __file__
+    s.step()
     s.backward(s.model(x).mean(), weight=len(x))
 
 
