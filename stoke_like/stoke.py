@@ -391,7 +391,7 @@ class Stoke(Stoke02Aliases):
     def all_reduce(self, x: Any, op: str = "mean") -> Any:
         """The "mean", "sum", "min" or "max" of `x` over all ranks, as a new value.
 
-        `x` is a number, a tensor, or a list or dict of them.
+        `x` is a number, a tensor, or a list or dict of them. Ranks that share a batch count once.
         """
         _region = profiler._is_profiler_enabled and Region("Stoke.all_reduce")
         IN_HAND.warn_of_unnoticed_filler()
@@ -408,7 +408,8 @@ class Stoke(Stoke02Aliases):
 
         `x` may be any nest of those. Fillers are left out. `pad` fills later dimensions on the
         right, up to the widest. With `grad=True` gradients flow back to the rank that each row came
-        from, as a contrastive loss needs; without it the result is detached.
+        from, as a contrastive loss needs; without it the result is detached. Ranks that share a
+        batch count once.
         """
         _region = profiler._is_profiler_enabled and Region("Stoke.gather")
         run, options = self._run.require_open(), GatherOptions(pad, grad)

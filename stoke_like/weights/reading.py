@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from stoke_like.cutting.context.part import Part
+from stoke_like.cutting.context.part import whole as with_all_positions
 from stoke_like.errors import StokeError
 from stoke_like.runtime.library_shards import is_dtensor
 from stoke_like.runtime.nests import map_tensors, tensors_in
@@ -29,7 +31,8 @@ def with_whole_values(nest: T, *, for_gradients: bool = False) -> T:
         return nest
     whole: T = map_tensors(_whole, nest)
     pairs = zip(tensors_in(nest), tensors_in(whole), strict=True)
-    if for_gradients and any(own.requires_grad and own is not copy for own, copy in pairs):
+    replaced = [own for own, copy in pairs if own is not copy and not isinstance(own, Part)]
+    if for_gradients and any(own.requires_grad for own in replaced):
         raise StokeError(
             "gather(grad=True) cannot send a gradient to a sharded parameter. Return it from the "
             "model's forward, and gather that."
@@ -42,6 +45,8 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _whole(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Part):
+        return with_all_positions(tensor)
     if (mark := vars(tensor).get(PIECE_MARK)) is not None and not mark.holders.is_passing:
         with torch.no_grad():
             whole: Tensor = mark.whole(tensor, "a read")

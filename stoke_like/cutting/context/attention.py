@@ -44,6 +44,7 @@ def attention(op: Operation) -> Any:
     if from_end < _POSITIONS:
         own = attend(query, *(broadcast_positions(t, layout, from_end) for t in (key, value)), mask)
     elif mask is None and _can_trade(query, key, value):
+        layout.agree("attention")
         heads = Layout(layout.ranks, query.shape[_HEADS], query.ndim + _HEADS)
         traded = [_for_heads(tensor, heads) for tensor in (query, key, value)]
         own = heads.traded_for(layout, attend(*traded))

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, nn
 
 from stoke_like.cutting.context.part import WAY_OUT, Operation, Part, as_part, as_plain
 from stoke_like.errors import StokeError
@@ -37,6 +37,7 @@ def register_hook(op: Operation) -> Any:
     if not _is_the_scripts():
         return op.run()
     hook, layout = op.argument(1, "hook"), op.layout
+    layout.agree("register_hook")
 
     def on_whole(own: Tensor) -> Tensor | None:
         seen = layout.join(own / layout.ranks.size)
@@ -44,6 +45,28 @@ def register_hook(op: Operation) -> Any:
         return layout.own(seen if changed is None else changed) * layout.ranks.size
 
     return op.call(op.lead, on_whole)
+
+
+class BackwardHooks:
+    """The backward hooks of the layers in a block. torch would give them a rank's gradients."""
+
+    def __init__(self, name: str, block: nn.Module) -> None:
+        self._tables = [
+            (inner, table)
+            for inner, layer in block.named_modules(prefix=name)
+            for table in (layer._backward_hooks, layer._backward_pre_hooks)
+            if layer is not block
+        ]
+
+    def refuse(self) -> None:
+        """Raise if a layer has one."""
+        for name, table in self._tables:
+            if table:
+                raise StokeError(
+                    f"Layer {name!r} has a backward hook, which would see only this rank's "
+                    f"positions. Hook the block itself, or call output.register_hook() in a "
+                    f"forward hook, on all ranks. Or: {WAY_OUT}"
+                )
 
 
 def gradient(op: Operation) -> Any:

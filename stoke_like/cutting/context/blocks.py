@@ -6,6 +6,7 @@ states that a model collects are as in one process.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 
 from stoke_like.cutting.context.autograd import saving_parts
 from stoke_like.cutting.context.layout import Layout, with_mean_gradient
+from stoke_like.cutting.context.outside_gradients import average_gradient
 from stoke_like.cutting.context.part import Context, Part, as_part, as_plain, like, whole
+from stoke_like.cutting.context.writes import WriteCount, counting_writes
 from stoke_like.model.blocks import repeated_blocks
 from stoke_like.model.precompiled import unwrapped
 from stoke_like.pretrained.experts import fused_experts
@@ -61,29 +64,44 @@ def call_cut(
 ) -> Any:
     """Call a block's forward with its hidden states cut, and return its whole output."""
     hidden = hidden_states(arguments)
-    entered: dict[int, Tensor] = {id(hidden): as_part(layout.take(whole(hidden)), layout, context)}
+    own = counting_writes(partial(layout.take, whole(hidden)))
+    writes = WriteCount(own)
+    entered: dict[int, Tensor] = {id(hidden): as_part(own, layout, context)}
+
+    def enter_tensor(tensor: Tensor) -> Tensor:
+        if id(tensor) not in entered and tensor.requires_grad and not isinstance(tensor, Part):
+            entered[id(tensor)] = with_mean_gradient(tensor, layout.ranks)
+        return entered.get(id(tensor), tensor)
 
     def enter(item: Any) -> Any:
         """Lists, dicts and objects stay the caller's own, since a block may write to them."""
-        if type(item) is tuple:
-            return tuple(map(enter, item))
-        if not isinstance(item, Tensor):
-            holds_hidden = any(tensor is hidden for tensor in tensors_in(item))
-            return map_tensors(enter, item) if holds_hidden else item
-        if id(item) not in entered and item.requires_grad and not isinstance(item, Part):
-            entered[id(item)] = with_mean_gradient(item, layout.ranks)
-        return entered.get(id(item), item)
+        tensors = list(tensors_in(item))
+        if isinstance(item, Tensor) or any(tensor is hidden for tensor in tensors):
+            return map_tensors(enter_tensor, item)
+        for tensor in tensors:
+            if type(tensor) is Tensor and tensor.requires_grad:
+                average_gradient(tensor, layout, context)
+        return item
 
     args, kwargs = arguments
     with saving_parts():
-        output = forward(*enter(args), **{name: enter(value) for name, value in kwargs.items()})
+        named = {name: _through_tuples(enter, item) for name, item in kwargs.items()}
+        output = forward(*_through_tuples(enter, args), **named)
+    if writes.has_grown:
+        hidden.copy_(whole(own, "the input"))
     return with_whole_tensors(output)
+
+
+def _through_tuples(convert: Callable[[Any], Any], item: Any) -> Any:
+    if type(item) is tuple:
+        return tuple(_through_tuples(convert, value) for value in item)
+    return convert(item)
 
 
 def with_whole_tensors(nest: Any) -> Any:
     """`nest` with its parts gathered, or itself if it has none."""
     parts = {id(tensor): tensor for tensor in tensors_in(nest) if isinstance(tensor, Part)}
-    gathered = {key: whole(part) for key, part in parts.items()}
+    gathered = {key: whole(part, "an output") for key, part in parts.items()}
     return map_tensors(lambda t: gathered.get(id(t), t), nest) if parts else nest
 
 

@@ -137,7 +137,8 @@ class BlockCheck:
         except Exception as error:
             raise StokeError(
                 f"{self._label} cannot run on a part of the sequence. In {observed.layers[-1]!r} "
-                f"it fails with {error!r}. {_USE_SDPA} Or: {WAY_OUT}"
+                f"it fails with {error!r}. {_USE_SDPA} If it calls a function under "
+                f"torch.compile or torch.jit.script, use the plain one. Or: {WAY_OUT}"
             ) from error
         for name, _ in twin.named_parameters():
             if (key := f"the gradient of {name!r}") in found:
@@ -148,7 +149,7 @@ class BlockCheck:
             raise StokeError(
                 f"{self._label} gives another result on a part of the sequence: {what} is off by "
                 f"{gap:.2g} of its size. It may read its activations outside torch's operators, "
-                f"or write through a view across positions. {WAY_OUT}"
+                f"or have a backward of its own that mixes positions. {WAY_OUT}"
             )
         return observed.attentions
 

@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from stoke_like.cutting.base import Cut
+from stoke_like.cutting.context.autograd import BackwardHooks
 from stoke_like.cutting.context.blocks import (
     blocks_to_cut,
     call_cut,
@@ -18,7 +20,9 @@ from stoke_like.cutting.context.blocks import (
     with_whole_tensors,
 )
 from stoke_like.cutting.context.check import BlockCheck
+from stoke_like.cutting.context.constructors import gather_for_constructors
 from stoke_like.cutting.context.layout import Layout
+from stoke_like.cutting.context.outside_gradients import average_gradient, outside_leaves
 from stoke_like.cutting.context.part import Context
 from stoke_like.cutting.context.rules import rule_for
 from stoke_like.errors import StokeError
@@ -35,12 +39,19 @@ _NEEDS_BLOCKS = (
 )
 
 
+class _Block(NamedTuple):
+    name: str
+    module: nn.Module
+    check: BlockCheck
+    backward_hooks: BackwardHooks
+
+
 class ContextCut(Cut):
     """Makes the model's blocks run on this rank's positions."""
 
     def __init__(self, module: nn.Module, status: StokeStatus, mesh: Mesh, undo: ExitStack) -> None:
         self._ranks, self._context = mesh.context, Context(rule_for)
-        self._has_seen_a_sequence = False
+        self._module, self._has_seen_a_sequence = module, False
         # The first block that was called, if none has had a sequence.
         self._without_sequence = ""
         if not (blocks := blocks_to_cut(module)):
@@ -54,9 +65,11 @@ class ContextCut(Cut):
             if kind not in checks:
                 checks[kind] = BlockCheck(name, blocks[name], self._ranks)
         undo.callback(setattr, self._context, "is_closed", True)
+        gather_for_constructors()
         for name, block in blocks.items():
             keep_experts_local(block, undo)
-            run = partial(self._run_block, name, checks[kinds[name]])
+            cut = _Block(name, block, checks[kinds[name]], BackwardHooks(name, block))
+            run = partial(self._run_block, cut)
             replace(block, "forward", _CutForward(block, run), undo)
         replace(module, "forward", _CutForward(module, self._run_model), undo)
 
@@ -80,29 +93,28 @@ class ContextCut(Cut):
 
     @uncompiled
     def _run_block(
-        self,
-        name: str,
-        check: BlockCheck,
-        forward: Callable[..., Any],
-        /,
-        *args: Any,
-        **kwargs: Any,
+        self, block: _Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         # A block that another one calls is given parts already.
         if not self.is_active or self._context.depth:
             return forward(*args, **kwargs)
         if not has_sequence((args, kwargs)):
-            self._without_sequence = self._without_sequence or name
+            self._without_sequence = self._without_sequence or block.name
             return forward(*args, **kwargs)
         self._has_seen_a_sequence, hidden = True, hidden_states((args, kwargs))
         # In evaluation, torch's TransformerEncoder packs padded sequences for its fused kernels.
         if hidden.is_nested or not hidden.numel():
             return forward(*args, **kwargs)
-        if (dim := check.sequence_dim((args, kwargs))) is None:
+        if (dim := block.check.sequence_dim((args, kwargs))) is None:
             return forward(*args, **kwargs)
         layout = Layout(self._ranks, hidden.shape[dim], dim)
+        if torch.is_grad_enabled():
+            block.backward_hooks.refuse()
         with self._inside_a_block():
-            return call_cut(forward, (args, kwargs), layout, self._context)
+            output = call_cut(forward, (args, kwargs), layout, self._context)
+        for leaf in outside_leaves(output, block.module, self._module):
+            average_gradient(leaf, layout, self._context)
+        return output
 
     @contextlib.contextmanager
     def _inside_a_block(self) -> Iterator[None]:

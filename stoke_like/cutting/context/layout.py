@@ -5,6 +5,7 @@ collective here has its adjoint as its backward, which makes that mean exact for
 """
 
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stoke_like.errors import StokeError
 from stoke_like.parallel.communicator import Communicator, as_bytes
 
 Shape = Sequence[int]
@@ -85,6 +87,24 @@ class Layout:
         """All of these positions, for only this rank's share of the plain dimension `other`."""
         return self._joined(own.split(other.counts, other.dim), other.own_shape(own.shape))
 
+    def agree(self, *what: object) -> None:
+        """Raise unless all ranks have come to `what`, by one small message on the host.
+
+        An exchange that only one rank starts would pair with the others' next, and mix the two.
+        """
+        ranks = self.ranks
+        message = torch.zeros(ranks.size, dtype=torch.int64, device="cpu")
+        message[ranks.rank] = zlib.crc32(repr((self.dim, self.size, what)).encode())
+        with ranks.any_call(_CALL):
+            ranks.sum_on_host(message)
+        if len(set(message.tolist())) > 1:
+            raise StokeError(
+                f"Only some of the {ranks.size} ranks that share a sequence have used a tensor "
+                f"from inside a block, as a hook or a log does that runs on rank 0 alone. Each "
+                f"holds only some of its positions. Use it on all ranks and keep the result on "
+                f"one, or hook the block itself, whose inputs and outputs are whole."
+            )
+
     def _joined(self, sent: Sequence[Tensor], shape: Shape) -> Tensor:
         shapes = [self.own_shape(shape, rank) for rank in range(self.ranks.size)]
         parts = zip(_exchange(self.ranks, sent, shapes), self.counts, strict=True)
@@ -99,6 +119,11 @@ def with_mean_gradient(whole: Tensor, ranks: Communicator) -> Tensor:
     """`whole`, which all ranks have and each uses a part of. It gets their mean gradient."""
     same: Tensor = _MeanGradient.apply(whole, ranks)  # type: ignore[no-untyped-call]
     return same
+
+
+def is_entry(node: Any) -> bool:
+    """Whether this node of a graph is where an argument has entered a block."""
+    return type(node).__name__ in ("_TakeBackward", "_MeanGradientBackward")
 
 
 def _with(shape: Shape, dim: int, size: int) -> list[int]:

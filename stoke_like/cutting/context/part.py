@@ -16,9 +16,11 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from stoke_like.cutting.context.layout import Layout
+from stoke_like.cutting.context.writes import GatheredViews, counting_writes
 from stoke_like.cutting.randomness import own_random_stream
 from stoke_like.errors import StokeError
 from stoke_like.model.deferred_logits import uncompiled
+from stoke_like.runtime.callers import called_by_a_library
 from stoke_like.runtime.torch_internals import in_any_backward
 
 WAY_OUT = "Pass context_parallel=1. activation_checkpointing=True also saves activation memory."
@@ -50,6 +52,7 @@ class Context:
     depth: int = 0
     observer: Observer | None = None
     is_closed: bool = False
+    views: GatheredViews = attrs.Factory(GatheredViews)
 
 
 class Part(Tensor):
@@ -65,7 +68,24 @@ class Part(Tensor):
             operation = Operation(func, args, kwargs or {}, len(types) > 1)
             if _is_differentiating() and operation.name not in ("detach", "data"):
                 return operation.run()
+            if operation.name == "setitem":
+                operation.context.views.forget(operation.tensors[0], operation.tensors[-1])
+            for tensor in () if operation.is_attribute else operation.tensors:
+                _refuse_missed_write(tensor)
             return operation.context.rule_for(operation)(operation)
+
+    def as_subclass(self, cls: Any) -> Any:
+        """Another class would not know of the cut, so the script's gets all positions."""
+        return Tensor.as_subclass(self if called_by_a_library() else whole(self), cls)
+
+
+def _refuse_missed_write(tensor: Tensor) -> None:
+    if isinstance(tensor, Part) and tensor.context_.views.has_missed_a_write(tensor):
+        raise StokeError(
+            "A tensor from inside a block was written to through a view across its positions, as "
+            "by x[:, 0].zero_(). Under context_parallel such a view is of a copy. Assign in one "
+            f"step, as by x[:, 0] = 0. Or: {WAY_OUT}"
+        )
 
 
 def _is_differentiating() -> bool:
@@ -90,7 +110,7 @@ def as_part(own: Tensor, layout: Layout, context: Context) -> Part:
 
 def as_plain(tensor: Tensor) -> Tensor:
     """What this rank holds of a tensor, as a plain one with the local shape."""
-    return tensor.as_subclass(Tensor) if isinstance(tensor, Part) else tensor
+    return Tensor.as_subclass(tensor, Tensor) if isinstance(tensor, Part) else tensor
 
 
 def like(example: Tensor, own: Tensor) -> Tensor:
@@ -98,8 +118,8 @@ def like(example: Tensor, own: Tensor) -> Tensor:
     return as_part(own, example.layout_, example.context_) if isinstance(example, Part) else own
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """The plain tensor with all positions. All ranks of the group call this together."""
+def whole(tensor: Tensor, purpose: str = "") -> Tensor:
+    """The plain tensor with all positions. All ranks of the group call it, for one `purpose`."""
     if not isinstance(tensor, Part):
         return tensor
     context, layout = tensor.context_, tensor.layout_
@@ -109,7 +129,9 @@ def whole(tensor: Tensor) -> Tensor:
             "the rest of its positions. Take its values, as by .tolist(), before s.close()."
         )
     with torch._C.DisableTorchFunctionSubclass():
-        return layout.join(tensor)
+        _refuse_missed_write(tensor)
+        layout.agree(purpose, shape_of(tensor), tensor.dtype)
+        return counting_writes(lambda: layout.join(tensor))
 
 
 def shape_of(tensor: Tensor) -> torch.Size:
@@ -196,12 +218,17 @@ class Operation:
         gathered: dict[int, Tensor] = {}
         for tensor in self.tensors:
             if isinstance(tensor, Part) and id(tensor) not in gathered:
-                gathered[id(tensor)] = whole(tensor)
+                gathered[id(tensor)] = whole(tensor, self.name)
                 if mixes and self.context.observer:
                     self.context.observer.mixed(self.name, gathered[id(tensor)])
         result = self.run(lambda tensor: gathered.get(id(tensor), tensor))
         target = self.tensors[0] if self.writes else self.kwargs.get("out")
         if not isinstance(target, Part):
+            results: list[Tensor] = []
+            _map(results.append, result)
+            for tensor in self.tensors:
+                if id(tensor) in gathered:
+                    self.context.views.note(tensor, gathered[id(tensor)], results)
             return result
         written = gathered[id(target)]
         if written.shape != shape_of(target):

@@ -204,6 +204,11 @@ def _trailing(op: Operation) -> Any:
     return op.as_parts(op.run(), op.layout)
 
 
+def _one_hot(op: Operation) -> Any:
+    """Without a number of classes, it goes by the largest value of all positions."""
+    return op.on_whole() if op.argument(1, "num_classes", default=-1) < 0 else _trailing(op)
+
+
 def _of_the_shape(op: Operation) -> Any:
     return op.run(lambda t: torch.empty(shape_of(t), dtype=t.dtype, device="meta"))
 
@@ -244,6 +249,7 @@ _SPECIAL: dict[str, Rule] = {
     "grad": autograd.gradient,
     "data_ptr": _address,
     "where": _where,
+    "one_hot": _one_hot,
     "scaled_dot_product_attention": attention,
     "multi_head_attention_forward": _composite,
 }

@@ -1,6 +1,7 @@
 """Models under context parallelism on two ranks: exact and really cut, or refused by name."""
 
 import copy
+import gc
 import weakref
 from contextlib import nullcontext
 from functools import partial
@@ -19,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stoke_like import Stoke, StokeError
 from stoke_like.cutting import twins
-from stoke_like.cutting.context.part import Part
+from stoke_like.cutting.context.part import Part, as_plain
 from stoke_like.runtime.nests import tensors_in
 from stoke_like.runtime.patching import replaced
 
@@ -302,11 +303,16 @@ def _written_through_a_view(_, x):
     return x
 
 
+def _scaled_by_its_memory(_, x):
+    return x * as_plain(x).std()
+
+
 UNSEEN = {
     "the gradient of": lambda _, x: _GradientAcrossPositions.apply(x),
-    "is off by": _written_through_a_view,
+    "is off by": _scaled_by_its_memory,
+    "view across its positions": _written_through_a_view,
     "data_ptr": lambda _, x: x * bool(x.data_ptr()),
-    "cannot run on a part": lambda _, x: x.as_subclass(torch.Tensor) + torch.ones(x.shape),
+    "cannot run on a part": lambda _, x: as_plain(x) + torch.ones(x.shape),
 }
 
 
@@ -334,7 +340,7 @@ def test_a_tiny_first_batch_does_not_pass_for_a_check():
 @on_ranks
 def test_code_that_runs_only_in_training_is_checked_after_an_evaluation():
     def in_training(layer, x):
-        return _written_through_a_view(layer, x) if layer.training else x
+        return _scaled_by_its_memory(layer, x) if layer.training else x
 
     with new_job() as job:
         s = job.stoke(job.model(decoder(lambda: Mixing(nn.Identity(), in_training))).eval())
@@ -407,6 +413,9 @@ def test_the_peak_of_the_first_step_on_a_long_sequence(name):
         with new_job() as job:
             s = job.stoke(job.model(build), context_parallel=context, **options)
             text = {key: value[1:] for key, value in batch(1000, 1024).items()}
+            # Nothing may depend on when the collector happens to run.
+            gc.disable()
+            job.callback(gc.enable)
             # The self-check steps out of such modes, and its memory is to count.
             with replaced(twins, "_disable_current_modes", nullcontext), Peak() as peak:
                 s.backward(s.model(**text).loss)
