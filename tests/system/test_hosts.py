@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from contract.job import Job
+from contract.language_models import compare_on_text
+from contract.sequence_models import Decoder
 from harness.commands import PROGRAMS, run
 from harness.namespaces import ADDRESSES, hosts
 from harness.ranks import launched, on_ranks
 
-from stoke_like import ClipGradNormConfig, FSDP2Config
+from stoke_like import ClipGradNormConfig, FSDP2Config, TensorParallelConfig
+from stoke_like.status import StatusError
 
 LAUNCH = [sys.executable, "-m", "stoke_like", "launch", "--nnodes", 2]
 
@@ -67,6 +70,17 @@ def test_two_hosts_with_two_ranks_each_match_plain_torch(backend, options, tmp_p
             rename_host(ADDRESSES[job.rank // 2])
         s = job.compare(grad_accum_steps=2, **options)
         assert (s.world_size, s.local_rank) == (4, s.rank % 2)
+
+
+@on_ranks
+def test_a_tensor_group_stays_on_its_host_and_a_context_group_spans_both(tmp_path):
+    with pytest.raises(StatusError, match="would put a group on several hosts"):
+        Job("ddp", tmp_path, {"tensor_parallel": 4}).stoke(Decoder())
+    plan = TensorParallelConfig({"blocks.*.mlp.0": "colwise", "blocks.*.mlp.2": "rowwise"})
+    with Job("fsdp2", tmp_path, {"tensor_parallel": 2, "context_parallel": 2}) as job:
+        mesh = compare_on_text(job, Decoder, configs=[plan])._run.mesh
+        host = job.rank // 2
+        assert (mesh.tensor.gather_objects(host), mesh.context.rank) == ([host, host], host)
 
 
 @pytest.mark.parametrize(("rendezvous", "last_code"), [(static, 0), (c10d, 9)])
