@@ -66,6 +66,7 @@ from stoke_like.weights.cut_parameters import CutParameters
 from stoke_like.weights.edits import WatchedEdits
 from stoke_like.weights.optimizer_methods import follow_own_methods
 from stoke_like.weights.owner_step import OwnerSteps
+from stoke_like.weights.piece_hooks import ScriptInUpdate
 from stoke_like.weights.swap import WeightSwap
 
 SchedulerFactory = Callable[[Optimizer], LRScheduler]
@@ -346,6 +347,7 @@ class Assembly:
                 run.table, run.uncut, places, run.mesh, run.edits, precision, cut.expects_piece
             )
             run.undo.callback(pieces.close)
+            run.hooks.insert(0, ScriptInUpdate(pieces, run.user_optimizer))
         if run.mesh.context.size > 1:
             refuse_partial_gradients(run.table, run.backend.tracker, run.undo)
         if run.cuts:

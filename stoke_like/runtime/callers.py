@@ -35,6 +35,11 @@ def operation_is_a_librarys(relays: tuple[str, ...] = ()) -> bool:
         frame = frame.f_back
 
 
+def is_a_librarys(hook: object) -> bool:
+    """Whether a function, or the one in a `partial`, belongs to code that manages parameters."""
+    return _manages_parameters(getattr(getattr(hook, "func", hook), "__module__", None))
+
+
 @functools.cache
 def _manages_parameters(module: str | None) -> bool:
     return f"{module}.".startswith(_MANAGERS) and module != "stoke_like.weights.reading"

@@ -42,8 +42,9 @@ def run_hooks_of(parameters: Iterable[Tensor], gradient: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def without_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Take the hooks of `register_hook` off these parameters for the length of the block."""
-    hooks = [(table, dict(table)) for p in parameters if (table := p._backward_hooks)]
+    """Take the gradient hooks off these parameters for the length of the block."""
+    tables = [t for p in parameters for t in (p._backward_hooks, p._post_accumulate_grad_hooks)]
+    hooks = [(table, dict(table)) for table in tables if table]
     for table, _ in hooks:
         table.clear()
     try:

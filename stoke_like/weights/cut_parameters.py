@@ -13,7 +13,13 @@ from stoke_like.model.precision import Precision
 from stoke_like.parallel.mesh import Mesh
 from stoke_like.parallel.parameters import ParameterTable
 from stoke_like.weights.edits import WeightEdits
-from stoke_like.weights.piece_operations import guard, guard_for_good, on_whole_gradients, put_mark
+from stoke_like.weights.piece_operations import (
+    after_whole_gradients,
+    guard,
+    guard_for_good,
+    on_whole_gradients,
+    put_mark,
+)
 from stoke_like.weights.pieces import Holders, Kind, Mark, closed_error, mark_of, unguard
 from stoke_like.weights.uncut import Place, UncutParameters
 
@@ -75,6 +81,8 @@ class CutParameters:
             mark = self._marks[entry.name]
             hooks = entry.original._backward_hooks or {}
             hooks.update({number: on_whole_gradients(h, mark) for number, h in hooks.items()})
+            late = entry.parameter._post_accumulate_grad_hooks or {}
+            late.update({n: after_whole_gradients(h, mark) for n, h in late.items()})
             for parameter in (entry.original, entry.parameter):
                 put_mark(parameter, mark)
         self._guard()
@@ -89,16 +97,26 @@ class CutParameters:
         if self._is_in_use:
             yield
             return
-        gradients = [gradient for gradient, _ in self._gradients()]
-        unguard([*self._shown.values(), *gradients])
+        gradients = self._unguard()
         self._is_in_use = True
         try:
             yield
         finally:
-            self._is_in_use = False
+            self._is_in_use = self._holders.in_hook = False
             # The script may hold one that the parameter has let go of.
             guard(gradient for gradient in gradients if mark_of(gradient))
             self._guard()
+
+    def hand_to_script(self) -> None:
+        """Within `in_use`, guard the pieces again, because the script's own code runs next."""
+        self._holders.in_hook = True
+        self._guard()
+
+    def take_back(self) -> None:
+        """Reverse `hand_to_script`, if that was called."""
+        if self._holders.in_hook:
+            self._holders.in_hook = False
+            self._unguard()
 
     @contextlib.contextmanager
     def made_whole(self) -> Iterator[None]:
@@ -132,6 +150,12 @@ class CutParameters:
         guard(self._shown.values())
         for gradient, mark in self._gradients():
             put_mark(gradient, mark)
+
+    def _unguard(self) -> list[Tensor]:
+        """Make the pieces and their gradients plain, and return the gradients."""
+        gradients = [gradient for gradient, _ in self._gradients()]
+        unguard([*self._shown.values(), *gradients])
+        return gradients
 
     def _gradients(self) -> list[tuple[Tensor, Mark]]:
         with torch._C.DisableTorchFunctionSubclass():

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from stoke_like.errors import StokeError
 from stoke_like.model.deferred_logits import uncompiled
-from stoke_like.runtime.callers import operation_is_a_librarys
+from stoke_like.runtime.callers import is_a_librarys, operation_is_a_librarys
 from stoke_like.runtime.nests import map_tensors, tensors_in
+from stoke_like.runtime.patching import replaced
 from stoke_like.runtime.torch_internals import memory_id
 from stoke_like.weights import operations
 from stoke_like.weights.passing_copies import PassingCopy, map_results
@@ -108,14 +109,25 @@ def on_whole_gradients(hook: Callable[[Tensor], Any], mark: Mark) -> Callable[[T
     """A script's gradient hook for a cut parameter, to which the gradient is a marked piece."""
 
     def run(gradient: Tensor) -> Any:
-        before, mark.holders.in_hook = mark.holders.in_hook, True
-        try:
+        with replaced(mark.holders, "in_hook", True):
             result = hook(put_mark(gradient.view_as(gradient), mark.of_kind(Kind.DERIVED)))
-        finally:
-            mark.holders.in_hook = before
         if result is None:
             return None
         return mark.piece.read(result) if _is_whole(result, mark) else result.view_as(result)
+
+    return run
+
+
+def after_whole_gradients(hook: Callable[[Tensor], Any], mark: Mark) -> Callable[[Tensor], Any]:
+    """Like `on_whole_gradients`, for a hook that is given the parameter once it has its `.grad`."""
+    if is_a_librarys(hook):
+        return hook
+
+    def run(parameter: Tensor) -> Any:
+        if parameter.grad is not None:
+            put_mark(parameter.grad, mark.of_kind(Kind.DERIVED))
+        with replaced(mark.holders, "in_hook", True):
+            return hook(put_mark(parameter, mark))
 
     return run
 
@@ -132,9 +144,9 @@ def on_cut_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if caller.is_the_compiler or (holders.are_working and not caller.is_the_model):
         return NotImplemented
     name, is_attribute = operations.name_of(func)
-    if name == "register_hook":
-        hook = args[1] if args[1:] else kwargs["hook"]
-        return mark.on_pieces(func, args[0], on_whole_gradients(hook, mark))
+    if name in ("register_hook", "register_post_accumulate_grad_hook"):
+        wrap = on_whole_gradients if name == "register_hook" else after_whole_gradients
+        return mark.on_pieces(func, args[0], wrap(args[1] if args[1:] else kwargs["hook"], mark))
     if name == "grad":
         return _on_gradient(func, args, kwargs, mark, is_attribute)
     is_own = name not in operations.OF_VALUES if is_attribute else name in operations.OF_THE_OBJECT

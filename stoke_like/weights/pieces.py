@@ -34,7 +34,7 @@ class Kind(enum.Enum):
     DERIVED = enum.auto()
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, slots=False)
 class Holders:
     """The ranks that have the other pieces, and what the marks of one run have in common."""
 
@@ -46,7 +46,7 @@ class Holders:
     expects_piece: Callable[[str], bool]
     #: Inside `unsharded`, the whole parameters by name.
     wholes: dict[str, Tensor] = attrs.Factory(dict)
-    #: True while a script's gradient hook runs, which is the script's code within a call of ours.
+    #: True while the script's code runs within a call of ours, as its hooks and scheduler do.
     in_hook: bool = False
     #: True while an operation is being passed on, to be run on the pieces as they are.
     is_passing: bool = False

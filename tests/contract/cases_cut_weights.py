@@ -291,6 +291,49 @@ def a_gradient_hook_on_a_cut_parameter_sees_the_whole(job):
     trains_alike(job, s, model)
 
 
+@torch.no_grad()
+def normalize(model, name=UP):
+    weight = model.get_parameter(name)
+    weight.div_(weight.norm())
+
+
+@case(**TENSOR, cuda=True)
+def step_hooks_and_a_scheduler_see_the_whole(job):
+    models = []
+
+    def hooked(model):
+        models.append(model)
+        optimizer = sgd(model)
+        optimizer.register_step_pre_hook(lambda *_: normalize(model))
+        # ZeRO's stages 1 and 2 bring the model up to date only after the step.
+        if job.info.stage not in (1, 2):
+            optimizer.register_step_post_hook(lambda *_: normalize(model, "blocks.1.down.weight"))
+        return optimizer
+
+    class Normalizing(torch.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            if self.last_epoch:
+                normalize(models[-1], "blocks.1.up.weight")
+            return self.base_lrs
+
+    windows = job.windows([1, 1])
+    job.compare(Pairs, windows, optimizer=hooked, scheduler=Normalizing, configs=[PLAN])
+
+
+@case(meshes=("tensor4",), quickly_on=("fsdp2",))
+def a_hook_after_accumulation_sees_the_whole(job):
+    def to_unit_norm(parameter):
+        parameter.grad.div_(parameter.grad.norm())
+
+    own, model = job.model(Pairs), job.model(Pairs)
+    for module in (own, model):
+        module.get_parameter(UP).register_post_accumulate_grad_hook(to_unit_norm)
+    s = job.stoke(own, configs=[PLAN])
+    for module in (own, model):
+        module.blocks[1].down.weight.register_post_accumulate_grad_hook(to_unit_norm)
+    trains_alike(job, s, model)
+
+
 @case(**TENSOR)
 def a_penalty_on_cut_parameters_is_right_or_refused(job):
     s, own, model = cut_and_plain(job)

@@ -96,6 +96,9 @@ class FSDP2(ParameterSharded):
             entry = self.table[name]
             entry.parameter, entry.aliased_by_backend = parameter, True
             _share_attributes(entry.original, parameter)
+            if parameter is not entry.original and parameter.requires_grad:
+                for hook in (entry.original._post_accumulate_grad_hooks or {}).values():
+                    parameter.register_post_accumulate_grad_hook(hook)
             entry.shard = _local_shard(parameter, setup.mesh.shard.rank, setup.mesh.shard.size)
         self.leaves = [entry.parameter for entry in self.table.trainable]
         self._masters = [entry.shard.master for entry in self.table.trainable]
