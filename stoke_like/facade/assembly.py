@@ -344,7 +344,7 @@ class Assembly:
         if run.cuts and isinstance(cut := run.cuts[-1], TensorCut):
             places, precision = run.state_keys.places, run.precision
             pieces = CutParameters(
-                run.table, run.uncut, places, run.mesh, run.edits, precision, cut.expects_piece
+                run.table, run.uncut, places, run.mesh, run.edits, precision, cut
             )
             run.undo.callback(pieces.close)
             run.hooks.insert(0, ScriptInUpdate(pieces, run.user_optimizer))

@@ -1,13 +1,14 @@
 """A model's cut parameters, between the calls that compute with them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from stoke_like.cutting.tensor.cut import TensorCut
 from stoke_like.errors import StokeError
 from stoke_like.model.precision import Precision
 from stoke_like.parallel.mesh import Mesh
@@ -31,7 +32,6 @@ class CutParameters:
     """Guards the pieces and their gradients while the script or a forward has them.
 
     `places` has each layer's own parameters, by attribute, with their names in the table.
-    `expects_piece` says whether a layer that is cut for the named parameter is running.
     """
 
     def __init__(
@@ -42,9 +42,9 @@ class CutParameters:
         mesh: Mesh,
         edits: WeightEdits,
         precision: Precision,
-        expects_piece: Callable[[str], bool],
+        cut: TensorCut,
     ) -> None:
-        self._holders = Holders(mesh.tensor, set(map(id, places)), expects_piece)
+        self._holders = Holders(mesh.tensor, set(map(id, places)), cut)
         self._entries = [entry for entry in table.values() if entry.piece is not None]
         self._marks = {
             name: Mark(self._holders, name, entry.piece, Kind.PARAMETER)

@@ -137,13 +137,15 @@ def on_cut_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     marks = list(filter(None, map(mark_of, tensors_in((args, kwargs)))))
     if not marks or (holders := marks[0].holders).is_passing:
         return NotImplemented
-    strays = (mark for mark in marks if holders.in_hook or not holders.expects_piece(mark.name))
+    name, is_attribute = operations.name_of(func)
+    # A block's code is fitted to the shapes of its pieces, and only their layers to the values.
+    is_expected = holders.cut.block_runs if name in operations.OF_FORM else holders.cut.layer_runs
+    strays = (mark for mark in marks if holders.in_hook or not is_expected(mark.name))
     if (mark := next(strays, None)) is None:
         return NotImplemented
     caller = Caller(mark)
     if caller.is_the_compiler or (holders.are_working and not caller.is_the_model):
         return NotImplemented
-    name, is_attribute = operations.name_of(func)
     if name in ("register_hook", "register_post_accumulate_grad_hook"):
         wrap = on_whole_gradients if name == "register_hook" else after_whole_gradients
         return mark.on_pieces(func, args[0], wrap(args[1] if args[1:] else kwargs["hook"], mark))
@@ -163,7 +165,7 @@ def on_cut_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _in_a_forward(func: Any, name: str, args: Any, kwargs: Any, mark: Mark, caller: Caller) -> Any:
-    """Outside its block, the model's code may ask for a piece's form, but not for its values."""
+    """Outside its layer, the model's code may ask for a piece's form, but not for its values."""
     if name in operations.OF_SIZE and not caller.is_checkpointed:
         return _whole_form(func, args, kwargs, mark)
     if name in operations.OF_FORM - operations.OF_SIZE or _takes_only_the_type(name, args):

@@ -14,6 +14,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from stoke_like.cutting.tensor.cut import TensorCut
 from stoke_like.errors import StokeError, StokeWarning
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.regions import Piece
@@ -42,8 +43,7 @@ class Holders:
     ranks: Communicator | None
     #: The `id` of each of the model's layers.
     layers: set[int]
-    #: Whether the code that is running has been cut to compute with this parameter's piece.
-    expects_piece: Callable[[str], bool]
+    cut: TensorCut
     #: Inside `unsharded`, the whole parameters by name.
     wholes: dict[str, Tensor] = attrs.Factory(dict)
     #: True while the script's code runs within a call of ours, as its hooks and scheduler do.

@@ -131,6 +131,26 @@ def a_block_does_not_use_the_cut_weights_of_its_parts(job):
             s.close()
 
 
+@case(**TENSOR)
+def a_hook_within_a_block_does_not_use_a_cut_weight(job):
+    s = job.stoke(own := job.model(partial(Tower, cut_models.MLP)), **planned(in_blocks(PAIR)))
+    own.blocks[1].down.register_forward_hook(lambda layer, _, y: y / layer.weight.norm())
+    with job.refused("forward hook", "'blocks.1.down.weight'"):
+        s.model(job.samples(3)[0])
+
+
+@case(**TENSOR)
+def a_block_that_keeps_its_features_says_so(job):
+    class Keeping(cut_models.MLP):
+        def forward(self, x):
+            self.hidden = self.up(x)
+            return self.down(self.hidden)
+
+    s = job.stoke(job.model(partial(Tower, Keeping)), **planned(in_blocks(PAIR)))
+    with pytest.warns(StokeWarning, match="'blocks.0'.* features in 'hidden'"):
+        s.model(job.samples(3)[0])
+
+
 @case(**SLOW)
 def a_cut_layer_edits_its_own_weight_in_its_forward(job):
     class Clamping(nn.Linear):

@@ -19,7 +19,7 @@ from stoke_like.cutting.tensor.fits import Fit, candidate_fits
 from stoke_like.cutting.tensor.forwards import Region
 from stoke_like.cutting.tensor.plan import Block
 from stoke_like.cutting.tensor.probes import form_of, probes
-from stoke_like.cutting.tensor.refusals import Failure, refusal, unchecked
+from stoke_like.cutting.tensor.refusals import Failure, refusal, unchecked, warn_of_partial_values
 from stoke_like.cutting.tensor.styles import Shares, divide, width_of
 from stoke_like.cutting.tensor.trials import Conditions, Trial, find_faults, run_trial
 from stoke_like.cutting.twins import Blueprint, apart_from_the_run, worst_difference
@@ -92,6 +92,7 @@ class SelfCheck:
             if isinstance(result := twin.compare(fit), Failure):
                 failures.append(result)
             elif not result.opens_region or twin.keeps_replicas_equal(result):
+                warn_of_partial_values(self._block, twin.keeps_in_part)
                 return result
             else:
                 return Fit(opens_region=False)
@@ -134,6 +135,8 @@ class _CutTwin:
         self._block, self._twins, self._exchange = block, twins, exchange
         self._conditions, self._whole = conditions, whole
         self._twin = twins[block.module]
+        #: The buffers and attributes in which the last fit has left only this rank's features.
+        self.keeps_in_part: list[str] = []
         by_id = {}
         for leaf, key, piece in pieces:
             uncut = twins[leaf].get_parameter(key)
@@ -156,6 +159,8 @@ class _CutTwin:
         if any(sent != reports[0][1] for _, sent in reports):
             return Failure(error="the ranks would send tensors of different shapes")
         trial = self._run(fit, self._exchange, self._conditions)
+        shapes = {name: value.shape for name, value in self._whole.kept.items()}
+        self.keeps_in_part = [n for n, x in trial.kept.items() if shapes.get(n, x.shape) != x.shape]
         faults = find_faults(trial, self._whole, self._pieces, self._conditions.tolerance)
         faults = next(filter(None, self._exchange.objects(faults)), [])
         return Failure(faults=faults, cut=frozenset(self._pieces)) if faults else fit

@@ -35,17 +35,21 @@ class TensorCut(Cut):
             if _has_own_code(block)
         }
         names = {id(parameter): name for name, parameter in module.named_parameters()}
-        self._regions: dict[str, set[Region]] = {name: set() for name in self.pieces}
+        self._homes: dict[str, list[tuple[nn.Module, Region]]] = {n: [] for n in self.pieces}
         for block in blocks:
             region = Region(self, exchange)
             cut_block(block, region, checks[block].find_fit if block in checks else None, undo)
             for leaf, key, _ in (place for layer in block.layers for place in layer.places()):
-                self._regions[names[id(leaf._parameters[key])]].add(region)
+                self._homes[names[id(leaf._parameters[key])]].append((leaf, region))
         avoid_fused_encoders(module, blocks, undo)
 
-    def expects_piece(self, name: str) -> bool:
-        """Whether a layer or block that has this cut parameter is running now."""
-        return any(region.is_running for region in self._regions[name])
+    def layer_runs(self, name: str) -> bool:
+        """Whether the forward of a layer that has this cut parameter is running."""
+        return any(leaf in region.running for leaf, region in self._homes[name])
+
+    def block_runs(self, name: str) -> bool:
+        """Whether the code of the block around such a layer may be running."""
+        return any(region.running or region.is_open for _, region in self._homes[name])
 
 
 def _has_own_code(block: Block) -> bool:

@@ -31,19 +31,14 @@ class Region:
         self.cut, self.exchange = cut, exchange
         self.stream = OwnStream(exchange.rank)
         self.in_forward = self.in_backward = False
-        #: How many of the forwards of the block and of its layers are running.
-        self.depth = 0
+        #: The block and those of its layers whose forwards are running, outermost first.
+        self.running: list[nn.Module] = []
         self._shared: list[tuple[Tensor, int, Tensor]] = []
 
     @property
     def is_open(self) -> bool:
         """Whether the block's forward is running, or a checkpoint may be repeating a part of it."""
         return self.in_forward or (self.in_backward and in_any_backward())
-
-    @property
-    def is_running(self) -> bool:
-        """Whether the code that is running is the block's or a layer's, and so expects pieces."""
-        return self.depth > 0 or self.is_open
 
     def share(self, x: Tensor) -> Tensor:
         """`Exchange.share`, with one sum for all layers that read `x`, such as q, k and v."""
@@ -82,11 +77,11 @@ class CutForward:
         region = self._region
         if not region.cut.is_active:
             return self.__wrapped__(*args, **kwargs)
-        region.depth += 1
+        region.running.append(self._module)
         try:
             return self._run(*args, **kwargs)
         finally:
-            region.depth -= 1
+            region.running.pop()
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

@@ -1,10 +1,12 @@
 """What the self-check says when a cut is wrong."""
 
+import warnings
+
 import attrs
 
 from stoke_like.cutting.tensor.plan import Block
 from stoke_like.cutting.tensor.styles import Kind
-from stoke_like.errors import StokeError
+from stoke_like.errors import StokeError, StokeWarning
 
 _WAY_OUT = (
     "Otherwise, in the plan of a TensorParallelConfig, give these layers 'colwise_gather_output' "
@@ -59,6 +61,18 @@ def _finding(block: Block, failure: Failure) -> str:
         f"its output is right, but the gradient of {what} {by}. A whole tensor, such as a gate, "
         f"may meet one rank's features only through a 'colwise' layer."
     )
+
+
+def warn_of_partial_values(block: Block, names: list[str]) -> None:
+    """Warn if the block leaves one rank's features in these buffers or attributes."""
+    if names:
+        warnings.warn(
+            f"Under tensor_parallel, {block.label} keeps only this rank's heads or features in "
+            f"{', '.join(map(repr, names))}. That suits a cache. If a loss or a log reads it, "
+            f"return it from the block's forward, which makes it whole. {_WAY_OUT}",
+            StokeWarning,
+            stacklevel=2,
+        )
 
 
 def unchecked(block: Block, error: Exception) -> StokeError:

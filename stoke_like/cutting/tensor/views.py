@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _VIEWS = (Tensor.view, Tensor.reshape, torch.reshape)
+_BY_EXAMPLE = {Tensor.view_as: Tensor.view, Tensor.reshape_as: Tensor.reshape}
 
 
 class NarrowedViews(TorchFunctionMode):
@@ -25,6 +26,8 @@ class NarrowedViews(TorchFunctionMode):
         self._ranks = ranks
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _BY_EXAMPLE and len(args) == 2:
+            func, args = _BY_EXAMPLE[func], (args[0], args[1].shape)
         if func in _VIEWS and len(args) > 1:
             x, shape = args[0], [*(args[1] if isinstance(args[1], (tuple, list)) else args[1:])]
             if all(type(n) is int for n in shape) and shape:
