@@ -164,6 +164,12 @@ def offloading_beside_a_cut(job):
     job.compare(Pairs, configs=[PLAN, config], grad_clip=sl.ClipGradNormConfig(0.1))
 
 
+@case(**TENSOR, applies=only("deepspeed-zero3"), quickly_on=(), cuda=True)
+def uneven_pieces_make_different_numbers_of_sub_groups(job):
+    zero = sl.DeepspeedZeROConfig(stage=3, sub_group_size=20)
+    job.compare(Pairs, job.windows([1]), configs=[PLAN, sl.DeepspeedConfig(zero_optimization=zero)])
+
+
 @case(**TENSOR, quickly_on=("deepspeed-zero0",))
 def runs_with_other_meshes_coexist_and_give_their_groups_back(job):
     def uncut():

@@ -132,6 +132,8 @@ class Zero3(ParameterSharded, DeepSpeed):
             self._start_engine()
         self._allocate_gradients: Callable[[Any], None] | None = allocate_gradients
         self._zero = self.engine.optimizer
+        if setup.uneven_pieces:
+            stage3_setup.share_norms_once(self._zero, setup.mesh.tensor, self.undo)
         trainable: dict[Tensor, Shard] = {}
         for partition, shards in stage3_setup.partitions(self._zero, self.communicator.rank):
             self._partitions.append((partition, list(shards.values())))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from stoke_like.model.deferred_logits import DeferredLogits
 from stoke_like.model.precompiled import is_compile_wrapper
+from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.shards import Shard
 from stoke_like.runtime.heap import Trimmer
 from stoke_like.runtime.patching import call_before, do_nothing, replace, replaced
@@ -155,6 +156,22 @@ def cast_before_linear(cast: Callable[[Any], Any], undo: contextlib.ExitStack) -
 
     apply = Linear.apply
     replace(Linear, "apply", staticmethod(lambda *args: apply(*cast(args))), undo)
+
+
+def share_norms_once(zero: Any, tensor: Communicator, undo: contextlib.ExitStack) -> None:
+    """Make the `tensor` ranks agree on the engine's norm with one message.
+
+    It would send one for each sub-group, and uneven pieces give the ranks different numbers of
+    those. Its norm only serves to skip an update, for which any group's is -1.
+    """
+    of_sub_groups = zero._get_norm_groups
+
+    def with_the_others() -> list[Tensor]:
+        with replaced(zero, "_model_parallel_all_reduce", do_nothing):
+            norms = of_sub_groups()
+        return [*norms, tensor.all_reduce(torch.stack(norms).min(), "min").clamp(max=0)]
+
+    replace(zero, "_get_norm_groups", with_the_others, undo)
 
 
 def show_empty_parameters(zero: Any, module: nn.Module) -> None:
