@@ -72,7 +72,7 @@ class SameBatch:
         if max(gaps) > 1:
             raise StokeError(
                 f"The {self._ranks.size} ranks that share a batch under tensor or context "
-                f"parallelism have passed different inputs to s.model(). Take the batches from "
+                f"parallelism have passed different inputs to the model. Take the batches from "
                 f"s.DataLoader, or divide the data by s.data_rank and s.data_world_size, not by "
                 f"s.rank. Whatever is random in them must come from a seed that these ranks "
                 f"share, such as that of the global generators, from which all then draw alike."

@@ -29,6 +29,7 @@ from stoke_like.errors import StokeError
 from stoke_like.facade import ownership
 from stoke_like.facade.agreement import check_agreement, check_own_gpu
 from stoke_like.facade.cut_model import CutModel, refuse_partial_gradients
+from stoke_like.facade.direct_calls import DirectCalls
 from stoke_like.facade.run import Run
 from stoke_like.facade.way_back import WayBack
 from stoke_like.model.changes import ChangeGuard
@@ -352,10 +353,7 @@ class Assembly:
             refuse_partial_gradients(run.table, run.backend.tracker, run.undo)
         if run.cuts:
             run.cut_model = CutModel(run.cuts, run.mesh.world, run.same_batch, pieces)
-            hook = run.cut_model.before_direct_call
-            run.undo.enter_context(
-                run.module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-            )
+            DirectCalls(run.module, run.cut_model.check_direct_call, run.undo)
 
     def _follow_state(self) -> None:
         run = self._run

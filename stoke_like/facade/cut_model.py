@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from stoke_like.cutting.base import Cut
 from stoke_like.data.same_batch import SameBatch
@@ -54,11 +53,11 @@ class CutModel:
         with self._world.call("backward()"), self._in_use():
             yield
 
-    def before_direct_call(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        """A hook on the model, for a forward that the script starts without `s.model()`."""
-        if not (torch.compiler.is_compiling() or self._is_uncut or self._world.is_in_call):
+    def check_direct_call(self, inputs: Any) -> None:
+        """Compare the inputs of a forward, unless `s.model()` has started it."""
+        if not (self._is_uncut or self._world.is_in_call):
             with self._world.call("a call of the module"):
-                self._same_batch.check((args, kwargs))
+                self._same_batch.check(inputs)
 
     def update(self) -> AbstractContextManager[None]:
         """The context of an update."""

@@ -142,6 +142,16 @@ def different_inputs_in_a_group(job, batch):
         s.model(**on_device(job, batch(job.rank)))
 
 
+@case(meshes=("tensor2",), **ON_DDP, devices=("cpu",))
+def different_inputs_to_a_part_of_the_model(job):
+    """A cut embedding would add up their rows, and give the blocks the same wrong input."""
+    inner = job.stoke(job.model(language_model)).model_access.model
+    for layer in (inner, inner.embed_tokens):
+        layer(padded(job.data_rank)["input_ids"])
+        with job.refused("different inputs", "data_rank"):
+            layer(padded(job.rank)["input_ids"])
+
+
 @case(meshes=("tensor2",), **ON_DDP)
 def samplers_on_a_mesh(job):
     s = job.stoke(job.model(language_model), batch_size_per_device=2)
