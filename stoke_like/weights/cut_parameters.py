@@ -21,7 +21,15 @@ from stoke_like.weights.piece_operations import (
     on_whole_gradients,
     put_mark,
 )
-from stoke_like.weights.pieces import Holders, Kind, Mark, closed_error, mark_of, unguard
+from stoke_like.weights.pieces import (
+    OWN_CLASSES,
+    Holders,
+    Kind,
+    Mark,
+    closed_error,
+    mark_of,
+    unguard,
+)
 from stoke_like.weights.uncut import Place, UncutParameters
 
 # Past the property with which `GradientReadGuard` listens.
@@ -77,6 +85,7 @@ class CutParameters:
     def begin(self) -> None:
         """Start guarding. It ends the set-up, since a closed Stoke leaves the pieces guarded."""
         self._has_begun = True
+        self._holders.cut.run_layers_in(_with_plain_pieces)
         for entry in self._entries:
             mark = self._marks[entry.name]
             hooks = entry.original._backward_hooks or {}
@@ -161,6 +170,17 @@ class CutParameters:
         with torch._C.DisableTorchFunctionSubclass():
             pairs = [(_GRAD.__get__(leaf), mark) for leaf, mark in self._leaves]
         return [pair for pair in pairs if pair[0] is not None]
+
+
+@contextlib.contextmanager
+def _with_plain_pieces(layer: nn.Module) -> Iterator[None]:
+    """A layer may compute with its own pieces, so their guard would only cost time."""
+    guarded = [p for p in layer._parameters.values() if p is not None and type(p) in OWN_CLASSES]
+    unguard(guarded)
+    try:
+        yield
+    finally:
+        guard(guarded)
 
 
 def _refuse_state_dict(holders: Holders, key: str, _: nn.Module, prefix: str, __: bool) -> None:

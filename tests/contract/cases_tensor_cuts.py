@@ -132,8 +132,11 @@ def a_block_does_not_use_the_cut_weights_of_its_parts(job):
 
 
 @case(**TENSOR)
-def a_hook_within_a_block_does_not_use_a_cut_weight(job):
+def hooks_within_a_block_do_not_meet_pieces_unawares(job):
     s = job.stoke(own := job.model(partial(Tower, cut_models.MLP)), **planned(in_blocks(PAIR)))
+    own.blocks[0].down.register_full_backward_hook(lambda *_: None)
+    with pytest.warns(StokeWarning, match="'blocks.0.down' has a hook"):
+        s.model(job.samples(3)[0])
     own.blocks[1].down.register_forward_hook(lambda layer, _, y: y / layer.weight.norm())
     with job.refused("forward hook", "'blocks.1.down.weight'"):
         s.model(job.samples(3)[0])
@@ -349,7 +352,7 @@ def dropout_masks_differ_only_where_the_features_do(job):
     masks = []
     model.blocks[0].between.register_forward_hook(lambda _, __, y: masks.append(y == 0))
     s = job.stoke(model, seed=1, **planned(in_blocks(PAIR)))
-    with pytest.warns(StokeWarning, match="'blocks.0.between' has a forward hook"):
+    with pytest.warns(StokeWarning, match="'blocks.0.between' has a hook"):
         assert torch.equal(*_pair(job, s.model(x)))
     s.model(x)
     assert len(masks) == 2 and not torch.equal(*masks)

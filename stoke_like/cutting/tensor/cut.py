@@ -1,7 +1,8 @@
 """The cut of a model's matrices."""
 
-from collections.abc import Hashable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 from torch import nn
 
@@ -42,6 +43,12 @@ class TensorCut(Cut):
             for leaf, key, _ in (place for layer in block.layers for place in layer.places()):
                 self._homes[names[id(leaf._parameters[key])]].append((leaf, region))
         avoid_fused_encoders(module, blocks, undo)
+
+    def run_layers_in(self, context: Callable[[nn.Module], AbstractContextManager[Any]]) -> None:
+        """From now on, run the forward of each cut layer or block inside `context(module)`."""
+        for homes in self._homes.values():
+            for _, region in homes:
+                region.context_for = context
 
     def layer_runs(self, name: str) -> bool:
         """Whether the forward of a layer that has this cut parameter is running."""

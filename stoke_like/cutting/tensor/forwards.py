@@ -1,7 +1,7 @@
 """The forwards of layers that hold pieces."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class Region:
         self.in_forward = self.in_backward = False
         #: The block and those of its layers whose forwards are running, outermost first.
         self.running: list[nn.Module] = []
+        #: Gives the context in which each of those runs.
+        self.context_for: Callable[[nn.Module], AbstractContextManager[Any]] = nullcontext
         self._shared: list[tuple[Tensor, int, Tensor]] = []
 
     @property
@@ -79,7 +81,8 @@ class CutForward:
             return self.__wrapped__(*args, **kwargs)
         region.running.append(self._module)
         try:
-            return self._run(*args, **kwargs)
+            with region.context_for(self._module):
+                return self._run(*args, **kwargs)
         finally:
             region.running.pop()
 

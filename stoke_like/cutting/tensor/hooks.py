@@ -23,9 +23,11 @@ class HookWatch:
             is_activation = not (layer._modules or layer._parameters)
             kind = kinds.get(layer, Kind.SUMMED if is_activation else None)
             if kind in (Kind.COLUMNS, Kind.SUMMED):
-                self._tables.append((name, layer._forward_hooks))
+                self._tables += [(name, layer._forward_hooks), (name, layer._backward_pre_hooks)]
             if kind in (Kind.ROWS, Kind.SUMMED):
                 self._tables.append((name, layer._forward_pre_hooks))
+            if kind is not None:
+                self._tables.append((name, layer._backward_hooks))
 
     def look(self) -> None:
         """Warn of the first such hook, once."""
@@ -33,8 +35,8 @@ class HookWatch:
             if table and not all(map(_is_a_librarys, table.values())):
                 self._tables = []
                 warnings.warn(
-                    f"Layer {name!r} has a forward hook, and is in a block that tensor_parallel "
-                    f"cuts. Between a 'colwise' and a 'rowwise' layer a hook sees only this rank's "
+                    f"Layer {name!r} has a hook, and is in a block that tensor_parallel cuts. "
+                    f"Between a 'colwise' and a 'rowwise' layer a hook sees only this rank's "
                     f"features. Hook the block itself, or give its layers the styles "
                     f"'colwise_gather_output' and 'rowwise_split_input'.",
                     StokeWarning,
