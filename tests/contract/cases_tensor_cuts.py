@@ -93,19 +93,18 @@ STRAY_USES = {
 }
 
 
-@case(**TENSOR, cuda=True, eager={})
+@case(**TENSOR, eager={})
 @case(**SLOW, applies=only("ddp", "fsdp2"), compiled={"compile": {"backend": "aot_eager"}})
 def a_cut_weight_is_not_used_outside_its_layer(job, **options):
     options |= planned(in_blocks(PAIR) | {"first": "rowwise_split_input", "last": "colwise"})
+    s, model = job.stoke(own := job.model(Reading), **options), job.model(Reading)
+    job.train(s, windows := job.windows([1]))
+    job.plain(model, windows)
+    job.same_weights(s, model)
     for name, use in STRAY_USES.items():
-        s, model = job.stoke(own := job.model(Reading), **options), job.model(Reading)
-        job.train(s, windows := job.windows([1]))
-        job.plain(model, windows)
-        job.same_weights(s, model)
         own.use = use
         with job.refused(f"parameter '{name}'", "without calling its layer"):
             s.model(job.samples(3)[0])
-        s.close()
 
 
 @case(**SLOW, applies=only("ddp", "fsdp2", "deepspeed-zero3"))
