@@ -18,7 +18,9 @@ from contract.language_models import (
 from contract.registry import case
 from contract.sequence_models import WIDTH, Decoder, TablesInside, packed, unpadded
 from stoke_like import TensorParallelConfig
+from stoke_like.cutting.context import cut
 from stoke_like.cutting.context.part import Part
+from stoke_like.runtime.patching import replaced
 
 BOTH = ("context2", "tensor2_context2")
 SLOW = {"meshes": BOTH, "quickly_on": ()}
@@ -54,7 +56,9 @@ def a_cut_sequence_with_checkpoints_and_a_chunked_loss(job):
     s = compare_on_text(job, build, unpadded, activation_checkpointing=True, chunked_loss=True)
     mlp = s.model_access.model.layers[0].mlp
     mlp.register_forward_pre_hook(lambda _, args: passes.append(type(args[0])))
-    s.backward(s.model(**text_windows(job)[0][0][job.data_rank]).loss)
+    # Whatever a backend puts in a parameter's place must not pass for a tensor from outside.
+    with replaced(cut, "average_gradient", lambda leaf, *_: passes.append(leaf.shape)):
+        s.backward(s.model(**text_windows(job)[0][0][job.data_rank]).loss)
     assert passes == [Part, Part]
 
 

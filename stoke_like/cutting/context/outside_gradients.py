@@ -11,7 +11,7 @@ import attrs
 from torch import Tensor, nn
 
 from stoke_like.cutting.context.layout import Layout, is_entry
-from stoke_like.cutting.context.part import Context, Part
+from stoke_like.cutting.context.part import Context
 from stoke_like.runtime.nests import tensors_in
 
 
@@ -39,7 +39,8 @@ def average_gradient(whole: Tensor, layout: Layout, context: Context) -> None:
 
 def outside_leaves(output: Any, block: nn.Module, model: nn.Module) -> list[Tensor]:
     """The tensors that get a gradient through a block, other than by its arguments or the model."""
-    leaves = [leaf for leaf in _leaves(output) if not isinstance(leaf, Part)]
+    # Subclasses are parts, or a backend's, as Fairscale's flat parameters are.
+    leaves = [leaf for leaf in _leaves(output) if type(leaf) in (Tensor, nn.Parameter)]
     # A backend that shards has other parameters in the layers while they run.
     for module in (block, model):
         if leaves:
