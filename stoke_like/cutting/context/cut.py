@@ -40,6 +40,8 @@ _NEEDS_BLOCKS = (
 
 
 class _Block(NamedTuple):
+    """A block whose sequence is cut, with what guards its calls."""
+
     name: str
     module: nn.Module
     check: BlockCheck

@@ -136,6 +136,8 @@ def _exchange(ranks: Communicator, sent: Sequence[Tensor], shapes: Sequence[Shap
 
 
 class _Exchange(torch.autograd.Function):
+    """An all-to-all of tensors, whose backward is the reverse one."""
+
     @staticmethod
     def forward(ctx: Any, ranks: Communicator, shapes: Sequence[Shape], *sent: Tensor) -> Any:
         ctx.ranks, ctx.shapes = ranks, [tensor.shape for tensor in sent]
@@ -160,6 +162,8 @@ class _Exchange(torch.autograd.Function):
 
 
 class _Take(torch.autograd.Function):
+    """The node of `Layout.take`."""
+
     @staticmethod
     def forward(ctx: Any, whole: Tensor, layout: Layout) -> Tensor:
         ctx.layout = layout
@@ -171,6 +175,8 @@ class _Take(torch.autograd.Function):
 
 
 class _Total(torch.autograd.Function):
+    """The node of `Layout.total`, which is its own adjoint."""
+
     @staticmethod
     def forward(ctx: Any, own: Tensor, ranks: Communicator) -> Tensor:
         ctx.ranks, total = ranks, own.clone(memory_format=torch.contiguous_format)
@@ -184,6 +190,8 @@ class _Total(torch.autograd.Function):
 
 
 class _MeanGradient(torch.autograd.Function):
+    """The node of `with_mean_gradient`."""
+
     @staticmethod
     def forward(ctx: Any, whole: Tensor, ranks: Communicator) -> Tensor:
         ctx.ranks = ranks

@@ -18,6 +18,7 @@ _DEPTH_COPIED = 6
 
 
 def random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Normal fp32 numbers of this shape, which are the same on each device."""
     values = torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
     return values.to(tensor.device)
 
