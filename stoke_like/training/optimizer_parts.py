@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 T = TypeVar("T")
 Group = dict[str, Any]
 
 #: The attributes in which torch keeps an optimizer's hooks.
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+#: The tables of the hooks that torch runs for every optimizer.
+GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 _STATE_DICT_HOOKS = tuple(
     f"_optimizer_{method}_{when}_hooks"
     for method in ("state_dict", "load_state_dict")

@@ -11,7 +11,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from stoke_like.runtime.callers import is_a_librarys
-from stoke_like.training.optimizer_parts import STEP_HOOKS, optimizers_in
+from stoke_like.training.optimizer_parts import GLOBAL_STEP_HOOKS, STEP_HOOKS, optimizers_in
 from stoke_like.training.update import Signal, StepResult, UpdateHook
 from stoke_like.weights.cut_parameters import CutParameters
 
@@ -26,7 +26,7 @@ class ScriptInUpdate(UpdateHook):
     def before_step(self) -> None:
         self._undo.close()  # The last step may have failed.
         tables = [vars(o).get(n, {}) for o in optimizers_in(self._optimizer) for n in STEP_HOOKS]
-        for table in tables:
+        for table in (*tables, *GLOBAL_STEP_HOOKS):
             for key, hook in list(table.items()):
                 if not is_a_librarys(hook):
                     table[key] = partial(self._run, hook)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_parameters
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from contract.cases_cut_backends import (
     HIDDEN,
@@ -318,6 +319,17 @@ def step_hooks_and_a_scheduler_see_the_whole(job):
 
     windows = job.windows([1, 1])
     job.compare(Pairs, windows, optimizer=hooked, scheduler=Normalizing, configs=[PLAN])
+
+
+@case(**TENSOR, quickly_on=("ddp",))
+def a_hook_on_all_optimizers_sees_the_whole(job):
+    s, own, model = cut_and_plain(job)
+    windows = job.windows([1, 1])
+    with register_optimizer_step_pre_hook(lambda *_: normalize(own)):
+        job.train(s, windows)
+    with register_optimizer_step_pre_hook(lambda *_: normalize(model)):
+        job.plain(model, windows)
+    job.same_weights(s, model)
 
 
 @case(meshes=("tensor4",), quickly_on=("fsdp2",))

@@ -36,6 +36,9 @@ class _StepCallbackOptimizer(Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         self._on_step()
 
+    # Or torch would run the hooks that a script has for all optimizers around this step too.
+    step.hooked = True  # type: ignore[attr-defined]
+
 
 class DeepSpeed(Backend):
     """What all ZeRO stages share: starting the engine, and reaching its gradients.
