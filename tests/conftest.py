@@ -1,6 +1,7 @@
 """Which tests run, in which order, and in which process. docs/testing.md explains the layout."""
 
 import contextlib
+import gc
 import inspect
 import os
 
@@ -48,6 +49,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
     if hasattr(config, "workerinput"):
         items.sort(key=lambda item: not item.nodeid.startswith("tests/system"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Going through all that has been imported would take the garbage collector half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -10,8 +10,11 @@ from stoke_like.status import BACKENDS
 
 GPUS = torch.cuda.device_count()
 DEVICES = {"test_on_the_cpu": "cpu", "test_on_simulated_cuda": "simulated", "test_on_cuda": "gpu"}
-# For the language models and Inductor, which in CI only cases on the CPU need.
-CPU_IMPORTS = ["transformers.models.gpt2.modeling_gpt2", "peft", "torch._inductor.lowering"]
+# For the language models and Inductor. A parent imports them once, in place of each rank.
+SLOW_IMPORTS = [
+    *(f"transformers.models.{family}.modeling_{family}" for family in ("gpt2", "llama")),
+    *("peft", "torch._inductor.lowering"),
+]
 
 
 def sizes(device, backend, case):
@@ -82,7 +85,7 @@ def new_ranks(device, backend, count):
         at_import["DS_ACCELERATOR"] = "cpu" if device == "cpu" else "cuda"
     return forked(
         count,
-        imports=["contract.running", *imports, *(CPU_IMPORTS if device == "cpu" else [])],
+        imports=["contract.running", *imports, *SLOW_IMPORTS],
         at_import=at_import,
         variables=[own | variables for own in torchrun_variables(count)],
     )

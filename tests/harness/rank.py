@@ -1,6 +1,7 @@
 """What a rank of `Ranks` runs. Under a launcher: python -m harness.rank FOLDER."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -30,6 +31,9 @@ def serve(folder, number):
             return
         # Not `send`, whose pickler would put tensors in shared memory.
         connection.send_bytes(pickle.dumps(_outcome(call)))
+        # Or each later collection would go through whatever this call has imported.
+        gc.collect()
+        gc.freeze()
 
 
 def _outcome(call):
