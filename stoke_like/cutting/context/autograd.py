@@ -110,13 +110,27 @@ def saving_parts() -> ExitStack:
     reentrant = partial(_checkpoint_with_parts, owner.CheckpointFunction.apply)
     replace(owner, "CheckpointFunction", SimpleNamespace(apply=reentrant), stack)
     name = "_checkpoint_without_reentrant_generator"
-    replace(owner, name, partial(_checkpoint_with_parts, getattr(owner, name)), stack)
+    # Since torch 2.14 another function does the work, and takes the arguments as one tuple.
+    if (packed := getattr(owner, f"{name}_impl", None)) is not None:
+        replace(owner, f"{name}_impl", partial(_packed_checkpoint_with_parts, packed), stack)
+    else:
+        replace(owner, name, partial(_checkpoint_with_parts, getattr(owner, name)), stack)
     return stack
 
 
 def _checkpoint_with_parts(
     checkpoint: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    return checkpoint(_with_parts(function, args), *args, **kwargs)
+
+
+def _packed_checkpoint_with_parts(
+    checkpoint: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return checkpoint(_with_parts(function, args[0]), *args, **kwargs)
+
+
+def _with_parts(function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any]:
     """The tensors among `args` are those that `function` takes by position."""
     marks = [
         (tensor.layout_, tensor.context_) if isinstance(tensor, Part) else None
@@ -131,4 +145,4 @@ def _checkpoint_with_parts(
                 as_part(tensor, *mark)
         return function(*own, **named)
 
-    return checkpoint(with_parts, *args, **kwargs)
+    return with_parts
