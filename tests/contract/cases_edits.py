@@ -479,14 +479,15 @@ def an_edit_of_one_ranks_shard(job):
         job.train(s, job.windows([1]))
 
 
-@case(applies=SHARDED)
-def a_read_on_one_rank(job):
+@case(applies=SHARDED, norm=dict(read="norm"))
+@case(applies=only("fsdp2"), std=dict(read="std"))
+def a_read_on_one_rank(job, read):
     s = job.stoke(own := job.model(), **sharding(job))
     if s.is_main:
         assert repr(own.head.weight) and own.head.weight.shape == (OUTPUTS, WIDTH)
     with job.refused_if(job.world > 1, "sharded", "barrier", at=None if s.is_main else "barrier"):
         if s.is_main:
-            own.head.weight.norm().item()
+            getattr(own.head.weight, read)().item()
         s.barrier()
 
 

@@ -44,6 +44,8 @@ _NEED_AN_ELEMENT = {
     *("max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "_foreach_max"),
     *("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"),
 }
+# DTensor may communicate within these, depending on the shape and on the version of torch.
+_REDUCTIONS = _NEED_AN_ELEMENT | {"mean", "std", "var", "std_mean", "var_mean", "logsumexp"}
 _PASSING_COPY = "_copy_of_a_shard"
 _TORCHS_OWN = DTensor.__torch_function__
 
@@ -92,11 +94,12 @@ class ShardedTensors:
         _refuse_passing_copies(targets)
         if self._needs_whole(name, tensors, targets):
             return self._on_whole(name, func, args, kwargs)
-        try:
-            result = func(*args, **kwargs)
-        except (RuntimeError, NotImplementedError, AssertionError):
-            # DTensor finds that it has no rule for an operation before it runs it.
-            return self._on_whole(name, func, args, kwargs)
+        with self._call_if_reduced(name, tensors[0]):
+            try:
+                result = func(*args, **kwargs)
+            except (RuntimeError, NotImplementedError, AssertionError):
+                # DTensor finds that it has no rule for an operation before it runs it.
+                return self._on_whole(name, func, args, kwargs)
         if entries := list(filter(None, map(self._entry_of, targets))):
             numbers = _plain_numbers([*args, *kwargs.values()], self._ranks.device)
             for entry in entries:
@@ -252,6 +255,13 @@ class ShardedTensors:
         if _is_replicated(tensor):
             return contextlib.nullcontext()
         return self._ranks.call(f"{what} that is sharded")
+
+    def _call_if_reduced(
+        self, name: str, tensor: Tensor
+    ) -> contextlib.AbstractContextManager[None]:
+        if name in _REDUCTIONS and isinstance(tensor, DTensor):
+            return self._call_for(tensor, f"{name} of a tensor")
+        return contextlib.nullcontext()
 
     @property
     def _replicated(self) -> list[Replicate]:
