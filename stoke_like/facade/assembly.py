@@ -48,6 +48,7 @@ from stoke_like.parallel.mesh import Mesh, MeshShape
 from stoke_like.parallel.parameters import ParameterTable
 from stoke_like.parallel.session import Session, pick_device
 from stoke_like.parallel.timeouts import timeout_on_every_group
+from stoke_like.runtime.collective_dispatch import dispatch_collectives
 from stoke_like.runtime.randomness import rank_seed
 from stoke_like.training.clipping import GradientClipper
 from stoke_like.training.combined_optimizer import members_of
@@ -156,6 +157,7 @@ class Assembly:
     def _connect(self) -> Communicator:
         if not self._backend_class.needs_process_group and self._run.status.tensor_parallel == 1:
             return Communicator.alone(self._device)
+        dispatch_collectives()
         session = Session.acquire(self._run.status, self._backend_class.open_store)
         self._run.undo.callback(drop_destroyed_groups, self._run)
         self._run.undo.callback(session.release)

@@ -10,6 +10,7 @@ _RELAYS = {
     *("torch._tensor", "torch.overrides", "torch.functional", "torch.autograd.graph"),
     *("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger"),
     *("stoke_like.weights.stand_in", "stoke_like.training.edit_guard"),
+    "stoke_like.runtime.collective_dispatch",
 }
 
 

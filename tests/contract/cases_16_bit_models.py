@@ -90,7 +90,8 @@ def widened_statistics_are_saved_whole(job, precision):
     models = [job.model(partly_frozen) for _ in range(2)]
     with widened() if precision == "fp32" else contextlib.nullcontext():
         s, resumed = (job.stoke(model, precision=precision) for model in models)
-    job.train(s, rounded(job.windows([1] * 2), BF16))
+    # In torch 2.11, mse_loss cannot differentiate a target of another type.
+    job.train(s, rounded(job.windows([1] * 2), BF16), lambda f, x, y, _: mse(f, x, y.float(), 0))
     s.save(job.folder)
     resumed.load(job.folder)
     means = [model.norm.running_mean for model in models]
