@@ -38,7 +38,7 @@ bench: setup
 check: WORKERS = 2
 check: lint
 	$(PYTEST) $(PARALLEL) tests/unit tests/contract --quick $(addprefix --backend=,$(BACKEND)) \
-	  -m "not gpu and not simulated_cuda" $(TEST_FLAGS)
+	  -m "not exhaustive and not gpu and not simulated_cuda" $(TEST_FLAGS)
 
 # The tests start hundreds of processes, which need not each compile the package.
 test: setup
