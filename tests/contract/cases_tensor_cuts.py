@@ -254,7 +254,7 @@ def a_cut_with_checkpoints_and_a_chunked_loss(job):
     job.compare(partial(Tower, block), activation_checkpointing=True, **planned(in_blocks(plan)))
 
 
-@case(**SLOW)
+@case(**SLOW, applies=lambda backend: backend.compiles)
 def a_compiled_cut(job):
     options = {"compile": {"backend": "aot_eager"}, "activation_checkpointing": True}
     compare_on_text(job, **options)
