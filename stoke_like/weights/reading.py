@@ -31,8 +31,8 @@ def with_whole_values(nest: T, *, for_gradients: bool = False) -> T:
         return nest
     whole: T = map_tensors(_whole, nest)
     pairs = zip(tensors_in(nest), tensors_in(whole), strict=True)
-    replaced = [own for own, copy in pairs if own is not copy and not isinstance(own, Part)]
-    if for_gradients and any(own.requires_grad for own in replaced):
+    sharded = [own for own, copy in pairs if own is not copy and not isinstance(own, Part)]
+    if for_gradients and any(own.requires_grad for own in sharded):
         raise StokeError(
             "gather(grad=True) cannot send a gradient to a sharded parameter. Return it from the "
             "model's forward, and gather that."

@@ -3,12 +3,11 @@
 They cannot be given whole tensors: a hook that only rank 0 has would wait for the others.
 """
 
-import warnings
 from typing import Any
 
 from stoke_like.cutting.tensor.plan import Block
 from stoke_like.cutting.tensor.styles import Kind
-from stoke_like.errors import StokeWarning
+from stoke_like.runtime.warning import warn_the_script
 
 _LIBRARIES = ("stoke_like.", "deepspeed.", "torch.", "transformers.", "peft.")
 
@@ -34,13 +33,11 @@ class HookWatch:
         for name, table in self._tables:
             if table and not all(map(_is_a_librarys, table.values())):
                 self._tables = []
-                warnings.warn(
+                warn_the_script(
                     f"Layer {name!r} has a hook, and is in a block that tensor_parallel cuts. "
                     f"Between a 'colwise' and a 'rowwise' layer a hook sees only this rank's "
                     f"features. Hook the block itself, or give its layers the styles "
-                    f"'colwise_gather_output' and 'rowwise_split_input'.",
-                    StokeWarning,
-                    stacklevel=2,
+                    f"'colwise_gather_output' and 'rowwise_split_input'."
                 )
                 return
 

@@ -1,12 +1,11 @@
 """What the self-check says when a cut is wrong."""
 
-import warnings
-
 import attrs
 
 from stoke_like.cutting.tensor.plan import Block
 from stoke_like.cutting.tensor.styles import Kind
-from stoke_like.errors import StokeError, StokeWarning
+from stoke_like.errors import StokeError
+from stoke_like.runtime.warning import warn_the_script
 
 _WAY_OUT = (
     "Otherwise, in the plan of a TensorParallelConfig, give these layers 'colwise_gather_output' "
@@ -66,12 +65,10 @@ def _finding(block: Block, failure: Failure) -> str:
 def warn_of_partial_values(block: Block, names: list[str]) -> None:
     """Warn if the block leaves one rank's features in these buffers or attributes."""
     if names:
-        warnings.warn(
+        warn_the_script(
             f"Under tensor_parallel, {block.label} keeps only this rank's heads or features in "
             f"{', '.join(map(repr, names))}. That suits a cache. If a loss or a log reads it, "
-            f"return it from the block's forward, which makes it whole. {_WAY_OUT}",
-            StokeWarning,
-            stacklevel=2,
+            f"return it from the block's forward, which makes it whole. {_WAY_OUT}"
         )
 
 
