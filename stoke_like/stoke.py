@@ -98,7 +98,8 @@ class Stoke(Stoke02Aliases):
             for all. It comes too late for the model's initial weights: see `seed_everything`.
         global_batch_size: The samples in one update over all ranks, in place of `grad_accum_steps`.
         activation_checkpointing: True to recompute the model's repeated blocks in the backward and
-            not keep their activations, or the classes of the blocks, or their names.
+            not keep their activations, or the classes of the blocks, or their names. With
+            `"selective"` the repeated blocks keep the results of matrix products and attention.
         chunked_loss: Whether a language model that is called with `labels` computes its loss a few
             tokens at a time, without ever holding all logits. Its `.logits` is then None.
         tensor_parallel: How many ranks share each block's matrices, and so get the same batch. The
@@ -140,7 +141,9 @@ class Stoke(Stoke02Aliases):
         scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         seed: int | None = None,
         global_batch_size: int | None = None,
-        activation_checkpointing: bool | type[nn.Module] | Sequence[type[nn.Module] | str] = False,
+        activation_checkpointing: (
+            bool | str | type[nn.Module] | Sequence[type[nn.Module] | str]
+        ) = False,
         chunked_loss: bool = False,
         tensor_parallel: int = 1,
         context_parallel: int = 1,

@@ -13,6 +13,7 @@ from stoke_like.configs.checks import (
     boolean,
     closest,
     did_you_mean,
+    one_of,
 )
 
 _C = TypeVar("_C", bound="Config")
@@ -55,6 +56,18 @@ def flag(default: bool, *, kw_only: bool = False) -> Any:
     return setting(boolean, default, kw_only=kw_only)
 
 
+class _Unchosen(str):
+    """A default name, which equals the same name when given but can be told from it."""
+
+    __slots__ = ()
+
+
+def choice(default: str, *others: str) -> Any:
+    """A field that holds one of some names. Its default counts as chosen once it is given."""
+    among = one_of((default, *others))
+    return setting(lambda v: v if isinstance(v, _Unchosen) else among(v), _Unchosen(default))
+
+
 def section(kind: type[Config]) -> Check:
     """A check for a nested config, given as an instance or as a mapping of its fields."""
 
@@ -83,4 +96,6 @@ def checked_copy(config: _C) -> _C:
 def is_default(config: Config, name: str) -> bool:
     """Whether a field holds its default, which is taken to mean that nobody chose it."""
     default: Any = attrs.fields_dict(type(config))[name].default
+    if isinstance(default, _Unchosen):
+        return isinstance(getattr(config, name), _Unchosen)
     return bool(getattr(config, name) == getattr(default, "factory", lambda: default)())

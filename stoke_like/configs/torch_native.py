@@ -9,7 +9,7 @@ import torch
 from stoke_like.configs import checks
 from stoke_like.configs.checks import integer, one_of, optional, positive, positive_or_inf, real
 from stoke_like.configs.enums import BackendOptions
-from stoke_like.configs.fields import Config, flag, setting
+from stoke_like.configs.fields import Config, choice, flag, setting
 
 
 class StokeOptimizer(TypedDict):
@@ -123,6 +123,8 @@ class FSDP2Config(Config):
             the backward.
         shard_size: Ranks per shard group, for hybrid sharding. Must divide the world size.
         cpu_offload: Keep the shards in host memory.
+        keep: What stays whole during a window of accumulation, to send less: `"nothing"`,
+            `"weights"`, or `"gradients"` and weights.
     """
 
     wrap: tuple[type[torch.nn.Module] | str, ...] | None = setting(
@@ -131,3 +133,4 @@ class FSDP2Config(Config):
     reshard_after_forward: bool = flag(True)
     shard_size: int | None = setting(optional(integer(1)), None)
     cpu_offload: bool = flag(False)
+    keep: str = choice("nothing", "weights", "gradients")

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from stoke_like.errors import StokeError
 from stoke_like.model.blocks import named_blocks, repeated_blocks
 from stoke_like.model.precompiled import Compiler, is_compile_wrapper, unwrapped
+from stoke_like.model.selective import contexts_in_graph, keeping_products
 from stoke_like.runtime.autograd import requiring_grad
 from stoke_like.runtime.patching import replace
 
@@ -24,13 +25,27 @@ class OutsideCheckpoints:
 
 
 def checkpoint_activations(
-    module: nn.Module, blocks: bool | Sequence[type], device: torch.device, undo: ExitStack
+    module: nn.Module,
+    blocks: bool | str | Sequence[type | str],
+    device: torch.device,
+    undo: ExitStack,
 ) -> None:
-    """Make these blocks, or with True the repeated ones, recompute their activations."""
-    if isinstance(blocks, bool):
+    """Make these blocks, or with True the repeated ones, recompute their activations.
+
+    `blocks` is the status's `activation_checkpointing`. With "selective" the repeated blocks keep
+    the results of their matrix products and attention.
+    """
+    selective = blocks == "selective"
+    if selective or isinstance(blocks, bool):
         chosen = repeated_blocks(module)
     else:
         chosen = named_blocks(module, blocks, "activation_checkpointing")
+    if not chosen and selective:
+        raise StokeError(
+            'activation_checkpointing="selective" found no repeated blocks in the model. Hold them '
+            "in an nn.ModuleList, or to recompute all of their activations name their classes, as "
+            "in activation_checkpointing=[MyBlock]."
+        )
     if not chosen:
         raise StokeError(
             "activation_checkpointing=True found no repeated blocks in the model. Name their "
@@ -40,12 +55,14 @@ def checkpoint_activations(
     for block in chosen.values():
         if block not in native:
             holder, name = _place_for_checkpoint(block)
-            replace(holder, name, _Checkpointed(block, getattr(holder, name), device), undo)
+            checkpointed = _Checkpointed(block, getattr(holder, name), device, selective)
+            replace(holder, name, checkpointed, undo)
     inner = set(map(unwrapped, native))
     for layer in module.modules() if native else ():
         has_switch = hasattr(layer, "gradient_checkpointing") and not is_compile_wrapper(layer)
         if has_switch and not inner.isdisjoint(layer.modules()):
-            _switch_on_in_hugging_face(layer, device, undo)
+            run = _Checkpointed(layer, layer.forward, device, selective).run
+            _switch_on_in_hugging_face(layer, run, undo)
 
 
 def _place_for_checkpoint(block: nn.Module) -> tuple[object, str]:
@@ -56,10 +73,9 @@ def _place_for_checkpoint(block: nn.Module) -> tuple[object, str]:
     return (block, "forward") if forward is None else (forward, "__wrapped__")
 
 
-def _switch_on_in_hugging_face(layer: nn.Module, device: torch.device, undo: ExitStack) -> None:
+def _switch_on_in_hugging_face(layer: nn.Module, run: Callable[..., Any], undo: ExitStack) -> None:
     """Use the model's own switch, without which its key-value cache would be written twice."""
     undo.callback(setattr, layer, "gradient_checkpointing", layer.gradient_checkpointing)
-    run = _Checkpointed(layer, layer.forward, device).run
     vars(layer).update(gradient_checkpointing=True, _gradient_checkpointing_func=run)
 
 
@@ -82,8 +98,11 @@ class _Compiled:
 class _Checkpointed:
     """A block's forward that keeps only its inputs, and runs again in the backward."""
 
-    def __init__(self, block: nn.Module, forward: Callable[..., Any], device: torch.device) -> None:
+    def __init__(
+        self, block: nn.Module, forward: Callable[..., Any], device: torch.device, selective: bool
+    ) -> None:
         self.__wrapped__ = forward
+        self._selective = selective
         # torch replays the random state only of devices on which it finds a positional tensor.
         # The block's own may come by keyword or inside an object.
         self._on_device = torch.empty(0, device=device)
@@ -97,7 +116,11 @@ class _Checkpointed:
         """Call `forward` under a checkpoint."""
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        extra: Any = {} if torch.compiler.is_compiling() else {"context_fn": self._contexts}
+        extra: Any = {}
+        if not torch.compiler.is_compiling():
+            extra = {"context_fn": self._contexts}
+        elif self._selective:
+            extra = {"context_fn": contexts_in_graph}
         inputs = (self._on_device, *args)
         return checkpoint(
             lambda _, *own: forward(*own, **kwargs), *inputs, use_reentrant=False, **extra
@@ -105,17 +128,18 @@ class _Checkpointed:
 
     def _contexts(self) -> tuple[Any, Any]:
         frozen = [p for p in self._block.parameters() if not p.requires_grad]
-        return contextlib.nullcontext(), _Reusable(lambda: self._like_the_first_pass(frozen))
+        first, second = keeping_products() if self._selective else (nullcontext(), nullcontext())
+        return first, _Reusable(lambda: self._like_the_first_pass(frozen, second))
 
     @contextlib.contextmanager
-    def _like_the_first_pass(self, frozen: list[nn.Parameter]) -> Iterator[None]:
+    def _like_the_first_pass(self, frozen: list[nn.Parameter], mode: Any) -> Iterator[None]:
         """Give the second pass the first one's frozen parameters, and keep it out of statistics."""
         statistics = [(norm, dict(norm.named_buffers(recurse=False))) for norm in self._norms]
         for norm, buffers in statistics:
             for name, buffer in buffers.items():
                 setattr(norm, name, buffer.clone())
         try:
-            with requiring_grad(frozen, False):
+            with requiring_grad(frozen, False), mode:
                 yield
         finally:
             for norm, buffers in statistics:

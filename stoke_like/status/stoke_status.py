@@ -198,7 +198,8 @@ class StokeStatus:
     )
     activation_checkpointing = _view(
         lambda r: r.request.activation_checkpointing,
-        "What to checkpoint: False, True for the repeated blocks, or a tuple of classes and names.",
+        """What to checkpoint: False, True or "selective" for the repeated blocks, or a tuple of
+        classes and names.""",
     )
     chunked_loss = _view(
         lambda r: r.request.chunked_loss,

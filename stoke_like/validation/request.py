@@ -71,6 +71,8 @@ def _size_variable(value: str) -> int:
 def _checkpointing(value: Any) -> Any:
     if value is None or isinstance(value, bool):
         return bool(value)
+    if isinstance(value, str) and value == "selective":
+        return value
     return checks.several(checks.module_class_or_name)(value) or False
 
 
@@ -131,7 +133,7 @@ class Request:
     backend: str | None = _argument(optional(one_of(BACKENDS)), None)
     precision: str | None = _argument(optional(one_of(PRECISIONS)), None)
     global_batch_size: int | None = _argument(optional(integer(1)), None)
-    activation_checkpointing: bool | tuple[Any, ...] = _argument(_checkpointing, False)
+    activation_checkpointing: bool | str | tuple[Any, ...] = _argument(_checkpointing, False)
     chunked_loss: bool = _argument(boolean, False)
     tensor_parallel: int = _argument(integer(1), 1)
     context_parallel: int = _argument(integer(1), 1)

@@ -33,7 +33,7 @@ POSITIONAL = {
     c.DDPConfig: "local_rank auto_mpi_discovery convert_to_sync_batch_norm backend "
     "broadcast_buffers bucket_cap_mb find_unused_parameters gradient_as_bucket_view init_method "
     "no_sync static_graph",
-    c.FSDP2Config: "wrap reshard_after_forward shard_size cpu_offload",
+    c.FSDP2Config: "wrap reshard_after_forward shard_size cpu_offload keep",
     c.TensorParallelConfig: "plan",
     c.HorovodConfig: "compression convert_to_sync_batch_norm gradient_predivide_factor op "
     "use_fork_server",
