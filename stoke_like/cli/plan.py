@@ -26,9 +26,9 @@ from stoke_like.cli._options import (
     whole_number,
 )
 from stoke_like.launcher.sizes import sizes_problem
+from stoke_like.memory.job import ASSUMED_BLOCKS, OPTIMIZERS, Job, Model
 from stoke_like.tools import display
 from stoke_like.tools.plan.choice import plan
-from stoke_like.tools.plan.job import ASSUMED_BLOCKS, OPTIMIZERS, Job, Model
 
 _SHARDS = ("nothing", "optimizer", "+ gradients", "+ weights")
 

@@ -17,10 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stoke_like import Stoke
+from stoke_like.memory.costs import COSTS
+from stoke_like.memory.job import Job
+from stoke_like.memory.sizes import sizes_of
 from stoke_like.tools.plan import choice
-from stoke_like.tools.plan.costs import COSTS
-from stoke_like.tools.plan.factory import sizes_of
-from stoke_like.tools.plan.job import Job
 
 DISTRIBUTED = [name for name in COSTS if name != "single"]
 # By number of ranks, each as backend:precision:optimizer:model, and then any tensor size.

@@ -1,5 +1,5 @@
-"""`stoke-like plan`: what a model's state costs a rank on each backend.
+"""`stoke-like plan`: what a model costs a rank on each backend.
 
-`job` describes the run, `costs` has the formulas, and `choice` compares them. Only `factory`, which
-measures a user's model, needs torch.
+`choice` compares the figures of `stoke_like.memory`. Only `factory`, which builds a user's model,
+needs torch.
 """

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from stoke_like.catalog import BACKENDS, PRECISIONS, BackendInfo
-from stoke_like.tools.plan.costs import COSTS, cost_of, ideal_bytes
-from stoke_like.tools.plan.job import Job
+from stoke_like.memory.costs import COSTS, cost_of, ideal_bytes
+from stoke_like.memory.job import Job
 
 
 def plan(job: Job, memory: float | None) -> dict[str, dict[str, Any]]:

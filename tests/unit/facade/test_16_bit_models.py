@@ -12,9 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import stoke_like as sl
-from stoke_like.tools.plan.costs import cost_of
-from stoke_like.tools.plan.factory import sizes_of
-from stoke_like.tools.plan.job import Job
+from stoke_like.memory.costs import cost_of
+from stoke_like.memory.job import Job
+from stoke_like.memory.sizes import sizes_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model has trainable parameters in")
 

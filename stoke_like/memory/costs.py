@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from stoke_like.catalog import BACKENDS, LARGEST_ZERO_BUCKET, OWNER_BUCKET_BYTES
-from stoke_like.tools.plan.job import WHOLE_STATE, Job
+from stoke_like.memory.job import WHOLE_STATE, Job
 
 # Elements: the libraries' own defaults.
 _ZERO0_BUCKET = 500_000_000

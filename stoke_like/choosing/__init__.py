@@ -1,0 +1,1 @@
+"""Choosing the fastest set-up that fits in a rank's memory."""
