@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stoke_like.training.clipping import GradientClipper
+from stoke_like.training.optimizer_step import step_optimizer
 
 
 @attrs.frozen(repr=False, eq=False)
@@ -112,7 +113,7 @@ class Updater:
         if is_finite:
             for hook in self.hooks:
                 hook.before_step()
-            self.optimizer.step()
+            step_optimizer(self.optimizer)
             for hook in self.hooks:
                 hook.after_step()
         return APPLIED if norm is None else StepResult(is_finite, not is_finite, norm)
