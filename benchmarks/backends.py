@@ -13,7 +13,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from by_hand import ADAMW, DRIVERS, Driver
-from common import GPT, Row, peak_memory, race, require_same, tokens
+from common import GPT, Row, long_race, peak_memory, require_same, tokens
 
 from stoke_like import ClipGradNormConfig, Stoke, count_parameters
 from stoke_like.backends.deepspeed.settings import engine_settings
@@ -67,7 +67,8 @@ def measure(backend: str) -> Row:
         row = {"bytes": peaks[0], "ratios": {"stoke_like": [peaks[1] / peaks[0]] * 3}}
         return row | {"label": backend, "target": 1.05}
     updates = {name: partial(update, *batch) for name, (update, _) in drivers.items()}
-    return race(updates, 24, device, small.barrier) | {"label": backend, "target": 1.03}
+    row = long_race(updates, device, small.barrier, small.broadcast)
+    return row | {"label": backend, "target": 1.02}
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 VOCABULARY = 512
-Row = dict[str, object]
+Row = dict[str, Any]
+_SERIES, _FEWEST_TURNS, _MOST_TURNS = 7, 70, 350
 
 
 def mlp() -> nn.Module:
@@ -66,6 +67,38 @@ def race(
 
     Gives the median of the rounds' ratios, with their quartiles.
     """
+    return _summary(_take_turns(runners, rounds, device, line_up), series=rounds)
+
+
+def long_race(
+    runners: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    line_up: Callable[[], object],
+    from_main: Callable[[Row], Row],
+) -> Row:
+    """A race that goes on until its quartiles are within 3% of each other, or up to a limit.
+
+    Single turns of several ranks differ by a tenth, however many there are. So the turns are cut
+    into consecutive series, and the quartiles are those of the series' medians. `from_main` gives
+    all ranks rank 0's row, so that they stop together.
+    """
+    times = _take_turns(runners, _FEWEST_TURNS, device, line_up)
+    while True:
+        turns = len(next(iter(times.values())))
+        row = from_main(_summary(times, _SERIES))
+        spread = max(high / low for low, _, high in row["ratios"].values())
+        if spread <= 1.03 or turns >= _MOST_TURNS:
+            return row | {"turns": turns}
+        for name, more in _take_turns(runners, 4 * _SERIES, device, line_up).items():
+            times[name] += more
+
+
+def _take_turns(
+    runners: Mapping[str, Callable[[], object]],
+    rounds: int,
+    device: torch.device,
+    line_up: Callable[[], object],
+) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in runners}
     for number in range(rounds):
         for name in list(runners)[:: 1 if number % 2 else -1]:
@@ -75,11 +108,16 @@ def race(
             if device.type == "cuda":
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - start)
-    base = times.pop(next(iter(runners)))
-    ratios = {
-        name: statistics.quantiles([t / b for t, b in zip(own, base, strict=True)], n=4)
-        for name, own in times.items()
-    }
+    return times
+
+
+def _summary(times: Mapping[str, list[float]], series: int) -> Row:
+    (_, base), *others = times.items()
+    length, ratios = len(base) // series, {}
+    for name, own in others:
+        turns = [t / b for t, b in zip(own, base, strict=True)]
+        medians = [statistics.median(turns[at : at + length]) for at in range(0, len(base), length)]
+        ratios[name] = statistics.quantiles(medians, n=4)
     return {"seconds": statistics.median(base), "ratios": ratios}
 
 

@@ -153,7 +153,7 @@ def rows() -> Iterator[Row]:
                 )
                 label = f"MLP, SGD, accumulation {accumulation}"
                 label += ", clipping" * clip + ", loader" * through_loader
-                yield measure(label, 1.0 if clip else 1.05, task, 60)
+                yield measure(label, 0.9 if clip else 1.0, task, 60)
     yield measure("MLP, AdamW, clipping", 0.75, replace(small, optimizer=torch.optim.AdamW), 60)
     gpt = Task(lambda: GPT(256, 5), [tokens(4, 32, DEVICE)], torch.optim.AdamW)
     yield measure("Transformer (4M), AdamW, clipping", 0.90, gpt, 40)
