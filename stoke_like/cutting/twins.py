@@ -11,7 +11,7 @@ import inspect
 import types
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -66,13 +66,21 @@ class Blueprint:
             values = values.to(dtype) if own.is_floating_point else values.abs().to(own)
             return nn.Parameter(values.to(device), trains)
 
+        scripts = {layer: copy.deepcopy(m).to(device, dtype) for layer, m in self._scripts.items()}
+        twins = self.layers(scripts)
+        for layer, forms in self._forms.items():
+            own = vars(twins[layer])
+            own["_parameters"] = {k: f and parameter(k, *f) for k, f in forms.items()}
+            own["_buffers"] = {k: _copied(b, device, dtype) for k, b in layer._buffers.items()}
+        return twins
+
+    def layers(self, made: Mapping[Any, Any]) -> Twins:
+        """New twins without parameters and buffers. `made` has those of scripts and parameters."""
         twins: Twins = {layer: object.__new__(kind) for layer, (kind, _) in self._layers.items()}
-        twins |= {layer: copy.deepcopy(m).to(device, dtype) for layer, m in self._scripts.items()}
+        twins |= made
         for layer, (_, attributes) in self._layers.items():
             own = vars(twins[layer])
             own.update(_rebound(attributes, twins, _DEPTH), training=layer.training)
-            own["_parameters"] = {k: f and parameter(k, *f) for k, f in self._forms[layer].items()}
-            own["_buffers"] = {k: _copied(b, device, dtype) for k, b in layer._buffers.items()}
             if is_compile_wrapper(layer):
                 own["forward"] = twins[layer.get_submodule("_orig_mod")]
         return twins
@@ -117,8 +125,8 @@ def _copied(buffer: Tensor | None, device: torch.device, dtype: torch.dtype) -> 
 
 def _rebound(value: Any, twins: Twins, depth: int = 0) -> Any:
     """An attribute for a twin, in which whatever leads to a layer leads to that layer's twin."""
-    if isinstance(value, nn.Module):
-        return twins.get(value, value)
+    if isinstance(value, (nn.Module, nn.Parameter)):
+        return twins.get(cast(nn.Module, value), value)
     if type(value) is Tensor:
         return value.detach().clone()
     if type(value) in (list, tuple, set):
@@ -146,7 +154,7 @@ def _rebound(value: Any, twins: Twins, depth: int = 0) -> Any:
 
 def _rebound_cell(cell: types.CellType, twins: Twins) -> types.CellType:
     with contextlib.suppress(ValueError):  # The cell is empty.
-        if isinstance(cell.cell_contents, (nn.Module, types.MethodType)):
+        if isinstance(cell.cell_contents, (nn.Module, nn.Parameter, types.MethodType)):
             return types.CellType(_rebound(cell.cell_contents, twins))
     return cell
 

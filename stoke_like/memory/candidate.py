@@ -59,6 +59,8 @@ class Estimate:
     #: The kernels that it launches, and the bytes that these read and write.
     operations: int = 0
     moved: int = 0
+    #: Whether the model branches on values that only training gives. The larger way is counted.
+    has_guessed: bool = False
 
     @property
     def is_traced(self) -> bool:

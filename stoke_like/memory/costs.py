@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from stoke_like.catalog import BACKENDS, LARGEST_ZERO_BUCKET, OWNER_BUCKET_BYTES
+from stoke_like.catalog import BACKENDS, OWNER_BUCKET_BYTES
 from stoke_like.memory.job import WHOLE_STATE, Job
 
 # Elements: the libraries' own defaults.
@@ -30,6 +30,9 @@ class Cost:
     buckets: float = 0
     #: What comes on top for a while, within a backward or an update.
     transient: float = 0
+    #: What comes on top while the optimizer steps, and the elements that it steps.
+    in_update: float = 0
+    stepped: float
     #: For each update.
     sent: float
 
@@ -65,13 +68,16 @@ def _replicated(job: Job) -> Cost:
         gradients=job.weight_bytes * trained,
         optimizer=(master + job.state_bytes) * trained,
         transient=master * trained,
+        in_update=master * trained,
+        stepped=trained,
         sent=2 * job.ring_share * job.weight_bytes * trained,
     )
 
 
 def _ddp(job: Job) -> Cost:
     """DDP adds its buckets, which are a second copy of the gradients."""
-    return replace(_replicated(job), buckets=job.weight_bytes * job.model.trainable)
+    cost = _replicated(job)
+    return cost if job.gradient_as_bucket_view else replace(cost, buckets=cost.gradients)
 
 
 def _largest_share(job: Job) -> float:
@@ -81,8 +87,8 @@ def _largest_share(job: Job) -> float:
 
 def _oss(job: Job) -> Cost:
     """OSS is DDP with the optimizer's state divided, and a broadcast of the new weights."""
-    cost = _ddp(job)
-    return replace(cost, optimizer=job.state_bytes * _largest_share(job), sent=1.5 * cost.sent)
+    cost, share = _ddp(job), _largest_share(job)
+    return replace(cost, optimizer=job.state_bytes * share, stepped=share, sent=1.5 * cost.sent)
 
 
 def _sddp(job: Job) -> Cost:
@@ -99,15 +105,17 @@ def _sddp(job: Job) -> Cost:
         gradients=4 * share,
         optimizer=job.state_bytes * share,
         buckets=4 * in_buckets,
+        stepped=share,
         transient=4 * (trained - share - in_buckets) if job.micro_batches > 1 else 0,
     )
 
 
 def _sharded(job: Job, *, transient: float, sent_per_batch: float) -> Cost:
     """Weights, gradients and optimizer state are all divided evenly between the ranks."""
-    share = job.model.trainable / job.ranks
+    share = job.model.trainable / job.shards
     return Cost(
-        parameters=4 * share + job.frozen_bytes / job.ranks,
+        stepped=share,
+        parameters=4 * share + job.frozen_bytes / job.shards,
         gradients=4 * share,
         optimizer=job.state_bytes * share,
         transient=transient,
@@ -116,14 +124,27 @@ def _sharded(job: Job, *, transient: float, sent_per_batch: float) -> Cost:
 
 
 def _fsdp2(job: Job) -> Cost:
-    """FSDP2 keeps the root gathered. A block's backward adds the next block, and fp32 messages."""
+    """FSDP2 keeps the root gathered. A block's backward adds the next block, and fp32 messages.
+
+    What it keeps for a window is whole when the last backward starts, and is sent only once.
+    """
     model, low = job.model, job.mean_gathered_bytes
     gradient = (job.gathered_bytes + 8) * model.trainable / model.total
-    return _sharded(
+    batches, keeps = job.micro_batches, job.keep != "nothing"
+    regathers = job.reshard_after_forward and not keeps
+    weights = low * (model.root + 2 * model.block if regathers else model.total)
+    gathers = low * (2 * model.total - model.root if regathers else model.total)
+    reductions = 1 if job.keep == "gradients" else batches
+    sums = 4 * model.trainable * job.ring_share if reductions < batches else 0
+    cost = _sharded(
         job,
-        transient=(low + gradient) * model.root + (2 * low + gradient) * model.block,
-        sent_per_batch=low * (2 * model.total - model.root) + 4 * model.trainable,
+        transient=weights + sums + gradient * (model.root + model.block),
+        sent_per_batch=(gathers * (1 if keeps else batches) + 4 * model.trainable * reductions)
+        / batches,
     )
+    # Under hybrid sharding, the replicas all-reduce each shard.
+    between = 2 * (1 - job.shards / job.ranks) * cost.gradients * reductions
+    return replace(cost, sent=cost.sent + between)
 
 
 def _fairscale_fsdp(job: Job) -> Cost:
@@ -137,7 +158,9 @@ def _zero0(job: Job) -> Cost:
     """ZeRO stage 0 is replicated, with a bucket while it reduces."""
     cost = _replicated(job)
     bucket = job.weight_bytes * min(job.model.trainable, _ZERO0_BUCKET)
-    return replace(cost, transient=max(cost.transient, bucket))
+    return replace(
+        cost, transient=max(cost.transient, bucket), in_update=max(cost.transient, bucket)
+    )
 
 
 def _zero1(job: Job) -> Cost:
@@ -146,8 +169,10 @@ def _zero1(job: Job) -> Cost:
     return replace(
         cost,
         optimizer=(4 * job.half_model + job.state_bytes) * share,
-        buckets=job.weight_bytes * min(job.model.total, LARGEST_ZERO_BUCKET),
+        buckets=job.weight_bytes * job.zero_bucket,
         transient=4 * share,
+        in_update=4 * share,
+        stepped=share,
         sent=1.5 * cost.sent,
     )
 
@@ -167,10 +192,7 @@ def _zero2(job: Job) -> Cost:
 def _zero3(job: Job) -> Cost:
     """ZeRO stage 3 keeps the last layers gathered for the backward, and in 16 bits has masters."""
     model, low, share = job.model, job.mean_gathered_bytes, job.model.trainable / job.ranks
-    bucket, kept = (
-        job.weight_bytes * min(model.total, LARGEST_ZERO_BUCKET),
-        min(model.total, _ZERO3_KEPT),
-    )
+    bucket, kept = job.weight_bytes * job.zero_bucket, min(model.total, _ZERO3_KEPT)
     cost = _sharded(
         job,
         transient=max(low * kept + bucket, 2 * bucket, 4 * share * job.half_model),
@@ -216,6 +238,7 @@ def _with_owners(cost: Cost, job: Job, *, is_sharded: bool) -> Cost:
         cost,
         optimizer=cost.optimizer + 4 * owned + WHOLE_STATE[job.optimizer] * (owned - share),
         transient=max(cost.transient, 4 * owned + messages),
+        in_update=cost.in_update + 4 * owned + messages,
         sent=cost.sent + elsewhere * (8 * share + 4 * owned),
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from stoke_like.catalog import PRECISIONS
+from stoke_like.catalog import LARGEST_ZERO_BUCKET, PRECISIONS
 
 #: Bytes of state for each element that is stepped by itself. Muon leaves those to AdamW.
 OPTIMIZERS = {"adam": 8, "adamw": 8, "momentum": 4, "rmsprop": 4, "adagrad": 4, "sgd": 0}
@@ -69,6 +69,24 @@ class Job:
     averages: int = 0
     tensor: int = 1
     context: int = 1
+    #: The optimizer's bytes for each trained element, where a trace has given them.
+    measured_state: float | None = None
+    #: From the configs, as in `Candidate`.
+    keep: str = "nothing"
+    reshard_after_forward: bool = True
+    shard_size: int | None = None
+    gradient_as_bucket_view: bool = False
+    reduce_bucket_size: int | None = None
+
+    @property
+    def shards(self) -> int:
+        """The ranks that together hold one copy of a sharded weight."""
+        return self.shard_size or self.ranks
+
+    @property
+    def zero_bucket(self) -> int:
+        """The elements that ZeRO reduces at once."""
+        return self.reduce_bucket_size or min(self.model.total, LARGEST_ZERO_BUCKET)
 
     @property
     def world_size(self) -> int:
@@ -129,7 +147,9 @@ class Job:
     @property
     def state_bytes(self) -> float:
         """The bytes of optimizer state and of averages for each trained element, in the mean."""
-        whole = self.whole_elements / self.model.trainable
+        if self.measured_state is not None:
+            return self.measured_state + 4 * self.averages
+        whole = self.whole_elements / max(self.model.trainable, 1)
         state = (1 - whole) * OPTIMIZERS[self.optimizer] + whole * WHOLE_STATE.get(
             self.optimizer, 0
         )
@@ -138,7 +158,7 @@ class Job:
     @property
     def ring_share(self) -> float:
         """The share of a tensor that a rank sends in a ring's gather, scatter or broadcast."""
-        return (self.ranks - 1) / self.ranks
+        return (self.shards - 1) / self.shards
 
     @cached_property
     def owned(self) -> list[list[int]]:
@@ -150,7 +170,7 @@ class Job:
 
         They need one if a cut divides them, or the backend, where it `is_sharded`.
         """
-        shards = self.ranks if is_sharded else 1
+        shards = self.shards if is_sharded else 1
         uncut = replace(self, model=self.model.uncut or self.model).whole_tensors
         if not uncut:
             return self.whole_elements / shards, self.whole_elements / shards

@@ -20,25 +20,24 @@ def sizes_of(module: nn.Module, tensor: int = 1, context: int = 1) -> Model:
     """Measure a module, or with `tensor` above 1 the largest piece that its own plan leaves."""
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ValueError("the model has lazy parameters. Run one forward in the function.")
-    whole = _measured(module, {})
     try:
         pieces = plan_pieces(module, None, tensor) if tensor > 1 else {}
     except StokeError as error:
         hint = "To this command, give a hand-written plan as the tp_plan of a function's model."
         raise ValueError(f"{error} {hint}") from error
-    model = replace(_measured(module, pieces), uncut=whole) if pieces else whole
+    model = measured(module, pieces)
+    if not model.trainable:
+        raise ValueError("the model has no trainable parameter.")
     return replace(model, sent_per_token=sent_per_token(module, pieces, tensor, context))
 
 
-def _measured(module: nn.Module, pieces: Mapping[str, Piece]) -> Model:
+def measured(module: nn.Module, pieces: Mapping[str, Piece]) -> Model:
     """The sizes, with the blocks that FSDP2 would choose. Tied weights count once."""
     size = {
         p: (pieces[name].own_shape if name in pieces else p.shape).numel()
         for name, p in module.named_parameters()
     }
     tensors = tuple(size[p] for p in module.parameters() if p.requires_grad)
-    if not sum(tensors):
-        raise ValueError("the model has no trainable parameter.")
     frozen = [p for p in module.parameters() if not p.requires_grad]
     units = choose_units(module, FSDP2Config()).values()
     blocks = [sum(size[p] for p in unit.parameters()) for unit in units]
@@ -56,4 +55,5 @@ def _measured(module: nn.Module, pieces: Mapping[str, Piece]) -> Model:
         ),
         tensors=tensors,
         matrices=tuple(size[p] for p in size if p in inside and p.requires_grad and p.ndim == 2),
+        uncut=measured(module, {}) if pieces else None,
     )
