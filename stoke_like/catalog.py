@@ -10,6 +10,8 @@ import attrs
 if TYPE_CHECKING:
     import torch
 
+#: As `backend` or `batch_size_per_device`, it leaves the choice to `Stoke`.
+AUTO = "auto"
 #: Elements. DeepSpeed's default of 5e8 reserves gigabytes a rank, whatever the model's size.
 LARGEST_ZERO_BUCKET = 25_000_000
 #: The most that a rank sends, or receives, in one collective between shards and their owners.
@@ -161,6 +163,9 @@ BACKENDS: dict[str, BackendInfo] = {
         ),
     )
 }
+
+#: What an argument, a flag or a file may give as the backend.
+BACKEND_OPTIONS = (*BACKENDS, AUTO)
 
 PRECISIONS: dict[str, PrecisionInfo] = {
     info.name: info

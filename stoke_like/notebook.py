@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from stoke_like.catalog import BACKENDS, PRECISIONS
+from stoke_like.catalog import BACKEND_OPTIONS, PRECISIONS
 from stoke_like.configs.checks import ConfigError, integer, one_of
 from stoke_like.errors import StokeError
 from stoke_like.launcher.environment import rank_environment
@@ -72,7 +72,7 @@ def _checked(
         raise ValueError(f"n must be 1 or more, not {n}.")
     if not isinstance(gpu, bool):
         raise TypeError(f"gpu must be True or False, not {gpu!r}.")
-    checks = {"backend": one_of(BACKENDS), "precision": one_of(PRECISIONS)}
+    checks = {"backend": one_of(BACKEND_OPTIONS), "precision": one_of(PRECISIONS)}
     flags = dict(flags)
     for name, value in flags.items():
         try:

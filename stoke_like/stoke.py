@@ -48,6 +48,7 @@ from stoke_like.training.arguments import checked_losses, checked_weight
 from stoke_like.training.combined_optimizer import members_of
 from stoke_like.training.losses import LossFunctions
 from stoke_like.training.update import NOT_DUE, StepResult
+from stoke_like.validation.request import OFF_UNLESS_CHOSEN
 from stoke_like.weights.average import Average, Decay
 from stoke_like.weights.reading import with_whole_values
 from stoke_like.weights.rewriting import rewriting
@@ -77,6 +78,7 @@ class Stoke(Stoke02Aliases):
         loss: The function that `loss` calls, or a list of them that all get the same arguments.
             Leave it out if the script computes the loss itself.
         batch_size_per_device: The samples in one rank's micro-batch. It may come from `config`.
+            "auto" takes the largest that fits, given `global_batch_size` and `example_batch`.
         grad_accum_steps: The micro-batches in a window.
         grad_clip: A `ClipGradNormConfig` or a `ClipGradConfig`, applied at each update.
         gpu: True to train on CUDA, or "auto" to do so where there is a GPU.
@@ -90,7 +92,8 @@ class Stoke(Stoke02Aliases):
         verbose: Whether to print the status at the start, and each save, deletion and load.
         ema_weight: The newest loss's weight in `ema_loss`.
         backend: A name such as "ddp", "fsdp2" or "deepspeed-zero2". The default is "single" in
-            one process, and "ddp" in several.
+            one process, and "ddp" in several. "auto" chooses the fastest set-up that fits in
+            `memory`, with `FSDP2Config.keep` and `activation_checkpointing` unless they are given.
         precision: "fp32" (the default), "bf16", "fp16", "apex_O1", "apex_O2" or "deepspeed_fp16".
         scheduler: A function from the optimizer to a learning-rate scheduler, which is then
             stepped after each applied update, and saved.
@@ -111,10 +114,15 @@ class Stoke(Stoke02Aliases):
         timeout: The seconds that a rank waits for the others before it gives up.
         config: The path of a config file: our own, Accelerate's or DeepSpeed's. It supplies
             whatever the arguments leave at its default.
+        memory: What a rank may use, as "80GB", "24GiB" or bytes. The default is the device's. With
+            nothing left to "auto", a set-up that is estimated to need more gives a warning.
+        example_batch: The arguments of one `model` call, as a tuple or a dict, with any number of
+            samples. It lets the estimate of memory count the activations.
 
     Raises:
         StatusError: The settings cannot be run. It lists every problem, with its remedy.
-        StokeError: The backend cannot train this model or optimizer, or the ranks differ.
+        StokeError: The backend cannot train this model or optimizer, the ranks differ, or "auto"
+            finds nothing that fits.
     """
 
     def __init__(
@@ -122,7 +130,7 @@ class Stoke(Stoke02Aliases):
         model: nn.Module,
         optimizer: _OptimizerForm | Sequence[_OptimizerForm] | None,
         loss: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
-        batch_size_per_device: int | None = None,
+        batch_size_per_device: int | str | None = None,
         grad_accum_steps: int | None = 1,
         grad_clip: ClipGradConfig | ClipGradNormConfig | None = None,
         gpu: bool | str = False,
@@ -143,7 +151,7 @@ class Stoke(Stoke02Aliases):
         global_batch_size: int | None = None,
         activation_checkpointing: (
             bool | str | type[nn.Module] | Sequence[type[nn.Module] | str]
-        ) = False,
+        ) = OFF_UNLESS_CHOSEN,
         chunked_loss: bool = False,
         tensor_parallel: int = 1,
         context_parallel: int = 1,
@@ -151,6 +159,8 @@ class Stoke(Stoke02Aliases):
         skip_nonfinite: bool = False,
         timeout: float = 600,
         config: str | os.PathLike[str] | None = None,
+        memory: float | str | None = None,
+        example_batch: tuple[Any, ...] | Mapping[str, Any] | None = None,
     ) -> None:
         arguments = dict(locals())
         if not isinstance(model, nn.Module):
@@ -162,8 +172,13 @@ class Stoke(Stoke02Aliases):
             )
         if scheduler is not None and optimizer is None:
             raise TypeError("There is a scheduler, but optimizer is None.")
+        if not isinstance(example_batch, tuple | Mapping | None):
+            raise TypeError(
+                f"example_batch must be the arguments of one s.model call, as a tuple or a dict, "
+                f"not a {type(example_batch).__name__}. For one argument write example_batch=(x,)."
+            )
         self._run = Run(model, LossFunctions(loss), status_from_arguments(arguments))
-        Assembly(self._run, optimizer, scheduler).assemble()
+        Assembly(self._run, optimizer, scheduler, loss, example_batch).assemble()
         self._announce(self.status)
 
     # The loop.

@@ -5,12 +5,7 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Mapping
 
-_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
-_BYTES = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in [("", 1000), ("b", 1000), ("ib", 1024)]
-}
+from stoke_like.units import BYTES, COUNTS, quantity
 
 
 def whole_number(low: int, high: float = math.inf) -> Callable[[str], int]:
@@ -49,23 +44,18 @@ def positive_number(text: str) -> float:
 
 def large_count(text: str) -> int:
     """Parse a count such as 7.5e9, 7.5B or 350M."""
-    return _quantity(text, _COUNTS, "7.5e9 or 7.5B")
+    return _quantity(text, COUNTS, "7.5e9 or 7.5B")
 
 
 def byte_size(text: str) -> int:
     """Parse a size such as 80GB or 24GiB into bytes."""
-    return _quantity(text, _BYTES, "80GB or 24GiB")
+    return _quantity(text, BYTES, "80GB or 24GiB")
 
 
 def _quantity(text: str, units: Mapping[str, int], example: str) -> int:
-    digits = text.lower().rstrip("kmgtib")
-    try:
-        value = float(digits) * units[text.lower()[len(digits) :]]
-    except (ValueError, KeyError):
-        value = math.nan
-    if not 1 <= value < 1e21:
+    if (value := quantity(text, units)) is None:
         raise argparse.ArgumentTypeError(f"expected a size such as {example}, got {text!r}")
-    return round(value)
+    return value
 
 
 def name_among(known: Collection[str]) -> Callable[[str], str]:

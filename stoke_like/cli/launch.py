@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from stoke_like.catalog import BACKENDS, PRECISIONS
+from stoke_like.catalog import BACKEND_OPTIONS, PRECISIONS
 from stoke_like.cli._options import add_cut_options, name_among, whole_number
 from stoke_like.launcher.environment import find_config_file, rank_environment
 from stoke_like.launcher.errors import Stopped
@@ -38,9 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--backend",
-        type=name_among(BACKENDS),
+        type=name_among(BACKEND_OPTIONS),
         metavar="B",
-        help=f"{', '.join(BACKENDS)} (default: the script's choice)",
+        help=f"{', '.join(BACKEND_OPTIONS)} (default: the script's choice)",
     )
     parser.add_argument(
         "--precision",

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from stoke_like.catalog import CUT_VARIABLES
+from stoke_like.catalog import AUTO, CUT_VARIABLES
 from stoke_like.config_files.records import ConfigFile
 from stoke_like.configs import AMPConfig, DeepspeedConfig
 from stoke_like.configs.fields import Config, is_default
@@ -72,7 +72,8 @@ def merged(given: Resolution, file: ConfigFile, *, has_batch_size: bool) -> Reso
     resolution = _laid_over(given, settings)
     steps, total = (file.settings.get(key) for key in ("grad_accum_steps", "global_batch_size"))
     resized = has_batch_size and total and total == resolution.request.global_batch_size
-    if resized and steps not in (None, 1, resolution.grad_accum):
+    is_open = resolution.request.batch_size_per_device == AUTO
+    if resized and not is_open and steps not in (None, 1, resolution.grad_accum):
         _warn(
             file,
             f"with batch_size_per_device={resolution.request.batch_size_per_device}, its global "
@@ -99,11 +100,15 @@ def _override_backend(settings: dict[str, Any], given: Resolution) -> None:
     Those may be less exact than the file: `distributed="deepspeed"` agrees with every stage.
     """
     name = settings.pop("backend", None)
-    if given.named_backend or (name and name.startswith("deepspeed")):
+    is_overridden = given.named_backend or given.chooses_backend
+    if is_overridden or (name and name.startswith("deepspeed")):
         _deepspeed_config(settings).zero_optimization.stage = 0  # The name has the stage.
-    if name is None or given.named_backend:
+    if name is None or is_overridden:
         return
-    if all(name in choice.agrees_with for choice in given.backend_choices):
+    if name == AUTO:
+        if not (given.request.distributed or given.fairscale_flags):
+            settings["backend"] = name
+    elif all(name in choice.agrees_with for choice in given.backend_choices):
         settings["backend"] = name
     elif given.request.distributed is None:
         # A stage or a Fairscale flag alone leaves the rest of its spelling to the file.
@@ -134,7 +139,8 @@ def _override_batch_sizes(
 
 def _drop_unsupported(settings: dict[str, Any], resolution: Resolution, file: ConfigFile) -> None:
     """Replace, with a warning, what the file sets and an overriding backend or precision lacks."""
-    names = {"backend": resolution.backend.name, "precision": resolution.precision.name}
+    backend = AUTO if resolution.chooses_backend else resolution.backend.name
+    names = {"backend": backend, "precision": resolution.precision.name}
     is_overridden = any(file.settings.get(key, name) != name for key, name in names.items())
     rules = [*_OVERRIDABLE_RULES] if is_overridden else []
     if "compile" in resolution.request.from_file:

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import torch
 
-from stoke_like.catalog import FAIRSCALE_FLAGS
+from stoke_like.catalog import AUTO, FAIRSCALE_FLAGS
 from stoke_like.config_files.records import LaunchSettings
 from stoke_like.config_files.scalars import guess, untyped
 from stoke_like.config_files.section import Section
@@ -143,7 +143,9 @@ def _by_name(settings: dict[str, Any], source: str) -> dict[str, Any]:
     if problems := [str(p) for p in find_problems(resolution) if p.rule in _SPELLING_RULES]:
         raise ConfigError(f"{source}: {' '.join(problems)}")
     names = {}
-    if request.backend or request.distributed:
+    if request.backend == AUTO and not (request.distributed or resolution.fairscale_flags):
+        names["backend"] = AUTO
+    elif request.backend or request.distributed:
         names["backend"] = resolution.backend.name
     if resolution.precision_choices:
         names["precision"] = resolution.precision.name

@@ -9,7 +9,9 @@ from torch.optim import Optimizer
 from stoke_like.errors import StokeError
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.status import StokeStatus
+from stoke_like.status.stoke_status import as_asked
 from stoke_like.training.combined_optimizer import name_of
+from stoke_like.validation import open_choices
 
 _SETTINGS = (
     "backend",
@@ -78,6 +80,7 @@ def check_own_gpu(communicator: Communicator, status: StokeStatus) -> None:
 
 def _facts(status: StokeStatus, module: nn.Module, optimizer: Optimizer) -> dict[str, str]:
     facts = {name: repr(getattr(status, name)) for name in _SETTINGS}
+    facts['what is left to "auto"'] = open_choices.summary(as_asked(status))
     facts["the optimizer"] = name_of(optimizer)
     groups: dict[int, str] = {}
     for number, group in enumerate(optimizer.param_groups):

@@ -50,6 +50,7 @@ from stoke_like.parallel.session import Session, pick_device
 from stoke_like.parallel.timeouts import timeout_on_every_group
 from stoke_like.runtime.collective_dispatch import dispatch_collectives
 from stoke_like.runtime.randomness import rank_seed
+from stoke_like.status.stoke_status import as_asked
 from stoke_like.training.clipping import GradientClipper
 from stoke_like.training.combined_optimizer import members_of
 from stoke_like.training.gradient_reads import GradientReadGuard
@@ -61,6 +62,7 @@ from stoke_like.training.optimizer_guards import guard_optimizer
 from stoke_like.training.update import Updater
 from stoke_like.training.window import Window
 from stoke_like.utils import seed_everything
+from stoke_like.validation import open_choices
 from stoke_like.weights.alignment import Alignment
 from stoke_like.weights.average import Averages
 from stoke_like.weights.buffers import SharedBuffers
@@ -77,10 +79,19 @@ SchedulerFactory = Callable[[Optimizer], LRScheduler]
 class Assembly:
     """Gives a new `Run` its parts. If a step fails, those before it are undone."""
 
-    def __init__(self, run: Run, optimizer: Any, scheduler: SchedulerFactory | None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        optimizer: Any,
+        scheduler: SchedulerFactory | None,
+        loss: Any = None,
+        example_batch: Any = None,
+    ) -> None:
         self._run = run
         self._given_optimizer = optimizer
         self._build_scheduler = scheduler
+        self._given_loss, self._example_batch = loss, example_batch
+        self._layers: list[nn.Module] = []
         self._backend_class = backend_class(run.status.backend)
         self._device = pick_device(run.status)
         self._until_assembled = ExitStack()
@@ -94,7 +105,7 @@ class Assembly:
             self._check_model()
             self._build_optimizer()
             self._find_a_trainable_parameter()
-            world = self._connect()
+            world = self._choose(self._connect())
             self._try_optimizer()
             self._take_over_model()
             # From here on the ranks talk to each other, and one that is missing must be named.
@@ -131,7 +142,8 @@ class Assembly:
 
     def _check_model(self) -> None:
         ownership.check_is_plain(self._run.module)
-        self._backend_class.check_module(self._run.module, self._run.status)
+        if not as_asked(self._run.status).chooses_backend:
+            self._backend_class.check_module(self._run.module, self._run.status)
 
     def _build_optimizer(self) -> None:
         run = self._run
@@ -163,13 +175,31 @@ class Assembly:
         self._run.undo.callback(session.release)
         return session.communicator(self._device, self._run.status.timeout)
 
+    def _choose(self, world: Communicator) -> Communicator:
+        """Settle what is "auto", among the ranks that have met by a stand-in's settings."""
+        run = self._run
+        if not open_choices.needs_estimate(as_asked(run.status)):
+            return world
+        from stoke_like.choosing.chooser import Chooser, Work  # On use, as it loads fake tensors.
+
+        # An earlier Stoke's hooks and checkpoints would be traced with the model.
+        self._take_over_model()
+        work = Work(
+            run.module, run.user_optimizer, run.trains, self._given_loss, self._example_batch
+        )
+        with world.call("Stoke()"), timeout_on_every_group(world):
+            check_agreement(world, run.status, run.module, run.user_optimizer)
+            run.status = Chooser(run.status, work, world).settled()
+        self._backend_class = backend_class(run.status.backend)
+        return self._connect() if world.group is None else world
+
     def _try_optimizer(self) -> None:
         """This follows the connection, without which an optimizer would not try to communicate."""
         run, sharding = self._run, self._backend_class.optimizer_sharding
         self._owners = OwnerSteps(run.user_optimizer, sharding, run.status, self._device)
 
     def _take_over_model(self) -> None:
-        self._layers = ownership.take_over(self._run)
+        self._layers = self._layers or ownership.take_over(self._run)
 
     def _compare_ranks(self, world: Communicator) -> None:
         run = self._run

@@ -6,7 +6,7 @@ Each rank's `StokeStatus` checks the same again, with what the script and a conf
 import os
 from collections.abc import Callable, Iterable
 
-from stoke_like.catalog import BACKENDS, CUT_VARIABLES
+from stoke_like.catalog import AUTO, BACKENDS, CUT_VARIABLES
 
 #: How the caller writes a setting with its value: as an option, or as a keyword.
 Spelling = Callable[[str, object], str]
@@ -59,7 +59,7 @@ def backend_problem(
     spell: Spelling = as_option,
 ) -> str | None:
     """Why `backend` cannot run these ranks. A config file may still supply a `tensor` of None."""
-    if backend is None:
+    if backend is None or backend == AUTO:
         return None
     if (tensor or 1) > 1 and not BACKENDS[backend].cuts_tensors:
         return (

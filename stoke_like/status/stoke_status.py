@@ -1,5 +1,6 @@
 """`StokeStatus`: a request that has passed the rules, as the rest of the package reads it."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -33,8 +34,14 @@ from stoke_like.errors import StokeWarning
 from stoke_like.validation.cautions import find_warnings
 from stoke_like.validation.launcher_variables import ALONE, detect_ranks
 from stoke_like.validation.machine import detect_machine, has_nvidia_apex
+from stoke_like.validation.open_choices import chooses, stand_in
 from stoke_like.validation.problems import Problem, StatusError, StatusTypeError
-from stoke_like.validation.request import OBJECT_ARGUMENTS, STOKE_NAMES, read_request
+from stoke_like.validation.request import (
+    OBJECT_ARGUMENTS,
+    OFF_UNLESS_CHOSEN,
+    STOKE_NAMES,
+    read_request,
+)
 from stoke_like.validation.resolution import Resolution
 from stoke_like.validation.rules import find_problems
 
@@ -78,7 +85,7 @@ def _resolve(arguments: dict[str, Any], file: ConfigFile | None) -> Resolution:
     resolution = Resolution(checked.request, detect_machine(ranks))
     if file:
         resolution = merged(resolution, file, has_batch_size=has_batch_size)
-    problems += find_problems(resolution)
+    problems += find_problems(stand_in(resolution))
     if problems:
         refusal = (StatusTypeError if checked.wrong_type else StatusError)(problems)
         if file:
@@ -100,13 +107,16 @@ class StokeStatus:
     `config` or STOKE_CONFIG names supplies whatever they leave at its default. A request that
     cannot run raises `StatusError`, with all its problems.
 
+    What is "auto" is chosen by `Stoke`, which has the model. A status that is made by hand shows
+    the first backend and the smallest micro-batch that could run.
+
     Every property is read-only. The configs that they hand out are the status's own copies, and
     exist whether or not their feature is active.
     """
 
     def __init__(
         self,
-        batch_size_per_device: int | None,
+        batch_size_per_device: int | str | None,
         grad_accum: int | None,
         grad_clip: ClipGradConfig | ClipGradNormConfig | None,
         gpu: bool | str,
@@ -120,7 +130,7 @@ class StokeStatus:
         backend: str | None = None,
         precision: str | None = None,
         global_batch_size: int | None = None,
-        activation_checkpointing: bool | _Block | Sequence[_Block] = False,
+        activation_checkpointing: bool | _Block | Sequence[_Block] = OFF_UNLESS_CHOSEN,
         chunked_loss: bool = False,
         tensor_parallel: int = 1,
         context_parallel: int = 1,
@@ -132,16 +142,17 @@ class StokeStatus:
         info_rank: int | Sequence[int] | None = 0,
         verbose: bool = True,
         config: str | os.PathLike[str] | None = None,
+        memory: float | str | None = None,
     ) -> None:
         arguments = dict(locals())
         file = chosen_file(config, os.environ)
-        self._resolution = _resolve(arguments, file)
-        self._request = self._resolution.request
+        self._asked = _resolve(arguments, file)
+        self._resolution = stand_in(self._asked)
         self._world_size = -1
-        found = [
-            *(file.warnings if file else ()),
-            *map(StokeWarning, find_warnings(self._resolution)),
-        ]
+        #: What "auto" has chosen and why, as lines of the printed status.
+        self._explanation: Mapping[str, str] = {}
+        cautions = () if chooses(self._asked) else find_warnings(self._resolution)
+        found = [*(file.warnings if file else ()), *map(StokeWarning, cautions)]
         self._warnings = tuple(map(str, found))
         if self.ranks.rank == 0:
             for warning in found:
@@ -184,9 +195,7 @@ class StokeStatus:
 
     # Training.
 
-    batch_size = _view(
-        lambda r: r.request.batch_size_per_device, "Samples in one rank's micro-batch."
-    )
+    batch_size = _view(lambda r: r.batch_size, "Samples in one rank's micro-batch.")
     grad_accum = _view(lambda r: r.grad_accum, "Micro-batches per update, given or derived.")
     global_batch_size = _view(
         lambda r: r.request.global_batch_size, "Samples per update as given, or None."
@@ -310,7 +319,7 @@ class StokeStatus:
         """DeepSpeed's stage. On other backends, that of a `DeepspeedConfig` passed and unused."""
         if self.is_distributed_deepspeed:
             return self.zero_stage
-        given = DeepspeedConfig in self._request.given_configs
+        given = DeepspeedConfig in self._resolution.request.given_configs
         return self._resolution.zero.stage if given else None
 
     @property
@@ -386,13 +395,14 @@ class StokeStatus:
                 f"data {self._data_ranks} x context {self.context_parallel} "
                 f"x tensor {self.tensor_parallel}"
             )
+        lines |= self._explanation
         return "\n".join(["STOKE STATE:", *(f"    {k}: {v}" for k, v in lines.items())])
 
 
 def status_from_arguments(arguments: Mapping[str, Any]) -> StokeStatus:
     """The status for the arguments of `Stoke.__init__`, given by their names there.
 
-    `self`, the model, the optimizer, the loss and the scheduler are ignored. `Stoke` takes any
+    `self` and the script's own objects, such as the model, are ignored. `Stoke` takes any
     value for `verbose` by its truth, where the status insists on a bool.
     """
     names = {theirs: ours for ours, theirs in STOKE_NAMES.items()}
@@ -402,3 +412,28 @@ def status_from_arguments(arguments: Mapping[str, Any]) -> StokeStatus:
         if name not in ("self", *OBJECT_ARGUMENTS)
     }
     return StokeStatus(**settings)
+
+
+def as_asked(status: StokeStatus) -> Resolution:
+    """The request behind a status, in which "auto" still stands."""
+    return status._asked
+
+
+def with_resolution(
+    status: StokeStatus,
+    resolution: Resolution,
+    explanation: Mapping[str, str] | None = None,
+    cautions: Sequence[str] = (),
+) -> StokeStatus:
+    """A copy of `status` that runs `resolution`. Its warnings are for the caller to give.
+
+    Raises:
+        StatusError: The rules refuse it.
+    """
+    if problems := find_problems(resolution):
+        raise StatusError(problems)
+    chosen = copy.copy(status)
+    chosen._resolution, chosen._explanation = resolution, explanation or {}
+    found = [*status.warnings, *find_warnings(resolution), *cautions]
+    chosen._warnings = tuple(dict.fromkeys(found))
+    return chosen

@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Container, Iterator, Sequence
 from typing import Literal
 
+from stoke_like.units import size as size
+
 _STYLES = {
     **dict.fromkeys(["agrees", "ok", "whole", "works", "yes"], "green"),
     **dict.fromkeys(["expected", "missing", "refused", "unfinished"], "yellow"),
@@ -64,15 +66,6 @@ def working(text: str) -> Iterator[None]:
 
     with Console(stderr=True).status(text, refresh_per_second=4):
         yield
-
-
-def size(count: float) -> str:
-    """Write a number of bytes with its unit, in powers of 1000."""
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if count < 999.95 or unit == "TB":
-            break
-        count /= 1000
-    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
 def counted(number: int, noun: str) -> str:

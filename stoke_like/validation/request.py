@@ -2,13 +2,14 @@
 
 # ruff: noqa: RUF009 (`_argument` returns an attrs field, not a shared default)
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
 from stoke_like import configs
-from stoke_like.catalog import BACKENDS, CUT_VARIABLES, PRECISIONS
+from stoke_like.catalog import AUTO, BACKEND_OPTIONS, CUT_VARIABLES, PRECISIONS
 from stoke_like.configs import checks
 from stoke_like.configs.checks import (
     Check,
@@ -20,6 +21,7 @@ from stoke_like.configs.checks import (
     optional,
 )
 from stoke_like.configs.fields import Config, checked_copy
+from stoke_like.units import BYTES, quantity
 from stoke_like.validation.problems import Problem
 
 #: What `configs` may hold.
@@ -36,10 +38,39 @@ CONFIG_CLASSES: tuple[type[Config], ...] = (
     configs.TensorParallelConfig,
 )
 #: The arguments of `Stoke` that are the script's own objects, and so no part of a request.
-OBJECT_ARGUMENTS = ("model", "optimizer", "loss", "scheduler")
+OBJECT_ARGUMENTS = ("model", "optimizer", "loss", "scheduler", "example_batch")
 #: The name that `Stoke` has for a field of `Request`, where the two differ.
 STOKE_NAMES = {"grad_accum": "grad_accum_steps"}
 _CLIP_CLASSES = (configs.ClipGradConfig, configs.ClipGradNormConfig)
+
+
+class _OffUnlessChosen(int):
+    """The default of `activation_checkpointing`: False, but not a False that the script wrote."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+OFF_UNLESS_CHOSEN: Any = _OffUnlessChosen()
+
+
+def _batch_size(value: Any) -> int | str:
+    if isinstance(value, str) and (meant := checks.closest(value, [AUTO])):
+        if value == AUTO:
+            return value
+        message = f'must be a whole number or "auto", not {value!r}{checks.did_you_mean(meant)}'
+        raise ConfigError(message, meant)
+    size: int = integer(1)(value)
+    return size
+
+
+def _memory(value: Any) -> int:
+    message = f'must be a size such as "80GB" or "24GiB", or a number of bytes, not {value!r}'
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise ConfigTypeError(message)
+    if (size := quantity(str(value), BYTES)) is None:
+        raise ConfigError(message)
+    return size
 
 
 def _grad_clip(value: Any) -> Any:
@@ -69,7 +100,7 @@ def _size_variable(value: str) -> int:
 
 
 def _checkpointing(value: Any) -> Any:
-    if value is None or isinstance(value, bool):
+    if value is None or isinstance(value, bool | _OffUnlessChosen):
         return bool(value)
     if isinstance(value, str) and value == "selective":
         return value
@@ -119,7 +150,7 @@ class Request:
     The values may still contradict one another.
     """
 
-    batch_size_per_device: int = _argument(integer(1), 1)
+    batch_size_per_device: int | str = _argument(_batch_size, 1)
     grad_accum: int | None = _argument(optional(integer(1)), None)
     grad_clip: configs.ClipGradConfig | configs.ClipGradNormConfig | None = _argument(
         optional(_grad_clip), None
@@ -130,10 +161,11 @@ class Request:
     fairscale_oss: bool = _argument(boolean, False)
     fairscale_sddp: bool = _argument(boolean, False)
     fairscale_fsdp: bool = _argument(boolean, False)
-    backend: str | None = _argument(optional(one_of(BACKENDS)), None)
+    backend: str | None = _argument(optional(one_of(BACKEND_OPTIONS)), None)
     precision: str | None = _argument(optional(one_of(PRECISIONS)), None)
     global_batch_size: int | None = _argument(optional(integer(1)), None)
     activation_checkpointing: bool | str | tuple[Any, ...] = _argument(_checkpointing, False)
+    memory: int | None = _argument(optional(_memory), None)
     chunked_loss: bool = _argument(boolean, False)
     tensor_parallel: int = _argument(integer(1), 1)
     context_parallel: int = _argument(integer(1), 1)
@@ -145,7 +177,9 @@ class Request:
     info_rank: int | list[int] | None = _argument(optional(_info_rank), 0)
     verbose: bool = _argument(boolean, True)
 
-    launcher_backend: str | None = _argument(one_of(BACKENDS), None, variable="STOKE_BACKEND")
+    launcher_backend: str | None = _argument(
+        one_of(BACKEND_OPTIONS), None, variable="STOKE_BACKEND"
+    )
     launcher_precision: str | None = _argument(one_of(PRECISIONS), None, variable="STOKE_PRECISION")
     launcher_gpu: bool | str | None = _argument(_gpu_variable, None, variable="STOKE_GPU")
     launcher_tensor_parallel: int | None = _argument(
@@ -157,6 +191,8 @@ class Request:
 
     #: Copies of the configs that were passed, by the class that each counts as.
     given_configs: Mapping[type[Config], Config] = attrs.field(factory=dict)
+    #: Whether the script passes `activation_checkpointing`, even as False.
+    names_checkpointing: bool = False
     #: The fields whose values come from a config file.
     from_file: frozenset[str] = frozenset()
 
@@ -196,8 +232,9 @@ def read_request(arguments: Mapping[str, Any], environ: Mapping[str, str]) -> Ch
         changes = {"configs": list(copies.values())}
         remedy = "Correct it, or take it out of configs."
         refused.append((fault, Problem("bad-value", f"configs {fault}.", remedy, changes)))
+    is_unset = isinstance(arguments.get("activation_checkpointing"), _OffUnlessChosen | None)
     return CheckedRequest(
-        Request(**values, given_configs=copies),
+        Request(**values, given_configs=copies, names_checkpointing=not is_unset),
         [problem for _, problem in refused],
         any(isinstance(error, TypeError) for error, _ in refused),
     )

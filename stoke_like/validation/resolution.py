@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import attrs
 
 from stoke_like.catalog import (
+    AUTO,
     BACKENDS,
     FAIRSCALE_FLAGS,
     PRECISIONS,
@@ -43,13 +44,16 @@ class Choice:
 
 
 def _named(argument: str, value: str | None, from_launcher: str | None) -> list[Choice]:
-    """The choices made by the launcher's flag and by the argument, in that order."""
+    """The choices made by the launcher's flag and by the argument, in that order.
+
+    "auto" is none, since it agrees with every name.
+    """
     variable = f"STOKE_{argument.upper()}"
     choices = []
-    if from_launcher:
+    if from_launcher and from_launcher != AUTO:
         shown = f"the launcher's --{argument} {from_launcher} ({variable})"
         choices.append(Choice(variable, shown, frozenset([from_launcher])))
-    if value:
+    if value and value != AUTO:
         choices.append(Choice(argument, f'{argument}="{value}"', frozenset([value])))
     return choices
 
@@ -142,17 +146,34 @@ class Resolution:
     @property
     def named_backend(self) -> str | None:
         """The backend given by name rather than by Stoke 0.2's flags."""
-        return self.request.launcher_backend or self.request.backend
+        names = (self.request.launcher_backend, self.request.backend)
+        return next((name for name in names if name not in (None, AUTO)), None)
+
+    @property
+    def chooses_backend(self) -> bool:
+        """Whether the argument or the launcher's flag is "auto"."""
+        return AUTO in (self.request.launcher_backend, self.request.backend)
+
+    @property
+    def permitted_backends(self) -> list[str]:
+        """The backends that agree with all that was said about it, the usual one first."""
+        names = dict.fromkeys([self._default_backend, *BACKENDS])
+        return [n for n in names if all(n in c.agrees_with for c in self.backend_choices)]
 
     @cached_property
     def backend(self) -> BackendInfo:
         """The backend that is meant.
 
-        A name wins over Stoke 0.2's flags, and those win over the way the job was started.
+        A name wins over Stoke 0.2's flags, and those win over the way the job was started. For
+        "auto" it is the first that could run the precision, until a choice takes its place.
         """
         distributed = self.request.distributed
         if self.named_backend:
             return BACKENDS[self.named_backend]
+        if self.chooses_backend:
+            for name in self.permitted_backends:
+                if self.precision.runs_on(BACKENDS[name]):
+                    return BACKENDS[name]
         if distributed == "deepspeed":
             return BACKENDS[f"deepspeed-zero{self.zero.stage}"]
         if self.fairscale_flags and distributed != "horovod":
@@ -256,9 +277,19 @@ class Resolution:
         return ranks.local_rank
 
     @property
+    def batch_size(self) -> int:
+        """The samples in one rank's micro-batch. For "auto", the fewest that it can come to."""
+        request = self.request
+        if isinstance(request.batch_size_per_device, int):
+            return request.batch_size_per_device
+        if (steps := request.grad_accum or 1) == 1:
+            return 1
+        return max(1, (request.global_batch_size or 0) // (steps * self.data_world_size))
+
+    @property
     def global_micro_batch(self) -> int:
         """The samples in one micro-batch of every data rank."""
-        return self.request.batch_size_per_device * self.data_world_size
+        return self.batch_size * self.data_world_size
 
     @property
     def grad_accum(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from stoke_like.catalog import BACKENDS
+from stoke_like.catalog import AUTO, BACKENDS
 from stoke_like.configs import (
     ApexConfig,
     DeepspeedConfig,
@@ -64,7 +64,7 @@ TERMS: dict[str, Callable[[Resolution], Any]] = {
     "local_processes": lambda r: r.local_processes,
     "gpu_count": lambda r: r.machine.gpu_count,
     "device_index": lambda r: r.device_index,
-    "batch_size": lambda r: r.request.batch_size_per_device,
+    "batch_size": lambda r: r.batch_size,
     "grad_accum_steps": lambda r: r.request.grad_accum,
     "global_batch_size": lambda r: r.request.global_batch_size,
     "shard_size": lambda r: r.config(FSDP2Config).shard_size,
@@ -359,6 +359,16 @@ RULES: tuple[Rule, ...] = (
         remedies.USE_GLOO,
     ),
     # Batch sizes.
+    Rule(
+        "auto-batch-without-global-batch",
+        lambda r: r.request.batch_size_per_device == AUTO and r.request.global_batch_size is None,
+        'batch_size_per_device="auto" needs global_batch_size, without which the choice would '
+        "change what an update is.",
+        fixed(
+            "Pass global_batch_size, or a number as batch_size_per_device.",
+            {"batch_size_per_device": 1},
+        ),
+    ),
     Rule(
         "global-batch-disagrees",
         lambda r: _accumulation_chosen(r) and _global_batch_missed(r, r.request.grad_accum),

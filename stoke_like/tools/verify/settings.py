@@ -7,11 +7,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from stoke_like.catalog import CUT_VARIABLES
+from stoke_like.catalog import AUTO, CUT_VARIABLES
 from stoke_like.config_files.merging import chosen_file
 from stoke_like.configs import DeepspeedConfig, TensorParallelConfig
 from stoke_like.runtime.patching import intercept
-from stoke_like.status.stoke_status import status_from_arguments
+from stoke_like.status.stoke_status import as_asked, status_from_arguments
 from stoke_like.stoke import Stoke
 from stoke_like.tools.verify.records import Record, Task
 from stoke_like.validation.cut_sizes import CutSize
@@ -34,7 +34,7 @@ def force_settings(task: Task, record: Record) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
         call.apply_defaults()
         given = call.arguments
-        given |= {"backend": None, "distributed": None, "gpu": False}
+        given |= {"backend": None, "distributed": None, "gpu": False, "memory": None}
         given |= {name: False for name in given if name.startswith("fairscale_")}
         if task.precision:
             given |= {"precision": None, "fp16": None}
@@ -45,6 +45,7 @@ def force_settings(task: Task, record: Record) -> None:
             dropped = TensorParallelConfig if is_reference else ()
             kept = [config for config in given["configs"] if not isinstance(config, dropped)]
             given["configs"] = [_without_stage(config) for config in kept]
+        _fix_micro_batch(given, max(1, task.ranks // group))
         data_ranks = max(1, task.ranks // group) if is_reference else 1
         widened[id(given["self"])] = data_ranks if task.mode == "widen" else 1
         if data_ranks > 1:
@@ -64,6 +65,18 @@ def force_settings(task: Task, record: Record) -> None:
     intercept(Stoke, "__init__", construct)
     if is_reference and task.mode == "widen":
         intercept(Stoke, "DataLoader", widen_loader)
+
+
+def _fix_micro_batch(given: dict[str, Any], data_ranks: int) -> None:
+    """Give "auto" one value for all runs: the smallest micro-batch that has several samples."""
+    if given["batch_size_per_device"] not in (None, AUTO):
+        return
+    request = as_asked(status_from_arguments(given)).request
+    if request.batch_size_per_device == AUTO and request.global_batch_size:
+        steps = request.grad_accum or 1
+        share = max(1, request.global_batch_size // (data_ranks * steps))
+        sizes = (size for size in range(2, share) if share % size == 0 and steps == 1)
+        given["batch_size_per_device"] = next(sizes, share)
 
 
 def _group_size(given: Mapping[str, Any], launched: Mapping[str, str]) -> int:

@@ -41,6 +41,7 @@ def fsdp(**fields):
     return {"backend": "fairscale-fsdp", "configs": [c.FairscaleFSDPConfig(**fields)]}
 
 
+ON_TWO = {"variables": TORCHRUN}
 REFUSALS = [
     case("backend-disagrees", backend="ddp", variables={"STOKE_BACKEND": "fsdp2"}),
     case("backend-disagrees", backend="horovod", **DDP),
@@ -150,6 +151,12 @@ REFUSALS = [
         ]
     ),
     case("mpi-missing", configs=[c.DDPConfig(backend="mpi")], **DDP),
+    case("auto-batch-without-global-batch", batch_size_per_device="auto"),
+    case("bad-value", memory="lots"),
+    case("bad-value", memory=0),
+    case("bad-value", variables={"STOKE_BACKEND": "Auto"}),
+    case("compile-unsupported", backend="auto", distributed="deepspeed", compile=True),
+    case("global-batch-indivisible", batch_size_per_device="auto", global_batch_size=3, **ON_TWO),
     case("global-batch-disagrees", global_batch_size=16, grad_accum=2),
     case("global-batch-indivisible", global_batch_size=12, variables=TORCHRUN),
     case("global-batch-indivisible", global_batch_size=1),
@@ -300,6 +307,18 @@ def test_sweep_over_the_names_and_the_launchers_flags(environ, start):
     }
     accepted = sweep(environ, start, options)
     assert all(PRECISIONS[precision].runs_on(BACKENDS[name]) for name, precision in accepted)
+
+
+@LAUNCHES
+def test_sweep_over_auto(environ, start):
+    options = {
+        "backend": ["auto", "fsdp2"],
+        "STOKE_BACKEND": ["", "auto", "deepspeed-zero2"],
+        "distributed": [None, "deepspeed"],
+        "fairscale_oss": [False, True],
+        "precision": [None, "apex_O2", "deepspeed_fp16"],
+    }
+    assert sweep(environ, start, options)
 
 
 def test_sweep_over_devices_clipping_and_compilation(environ):
