@@ -38,8 +38,9 @@ from stoke_like.launcher.errors import Stopped, signal_name
 from stoke_like.launcher.guard import Guard
 from stoke_like.launcher.hosts import Ending, Hosts, Peers, rendezvous
 from stoke_like.launcher.signals import Signals, recorded_signals
-from stoke_like.liveness.heartbeat import read_positions, read_verdict
+from stoke_like.liveness.heartbeat import read_verdict
 from stoke_like.liveness.positions import CallState, describe
+from stoke_like.liveness.surveys import read_positions
 from stoke_like.parallel.rendezvous import PREFIX_KEY
 from stoke_like.runtime import network
 from stoke_like.runtime.environment import variables
@@ -83,7 +84,7 @@ def run_workers(
 
     def supervise() -> None:
         try:
-            with rendezvous(hosts) as handler:
+            with rendezvous(hosts, count) as handler:
                 spec = WorkerSpec(
                     role="default",
                     local_world_size=count,

@@ -22,7 +22,8 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from stoke_like.errors import StokeError
 from stoke_like.runtime import network
-from stoke_like.runtime.stores import StoreProbe, host_store, own_connection
+from stoke_like.runtime.open_files import allow_sockets
+from stoke_like.runtime.stores import SOCKETS_PER_RANK, StoreProbe, host_store, own_connection
 
 _POLL_SECONDS = 0.2
 _SILENCE_SECONDS = 60.0  # after which the other launchers count as gone
@@ -52,7 +53,7 @@ class Hosts:
 
 
 @contextlib.contextmanager
-def rendezvous(hosts: Hosts) -> Iterator[RendezvousHandler]:
+def rendezvous(hosts: Hosts, ranks_per_host: int) -> Iterator[RendezvousHandler]:
     """Wait until the meeting place is up, and yield torch's rendezvous handler for it.
 
     The first host serves the store here, because torch would serve it on every interface.
@@ -60,6 +61,8 @@ def rendezvous(hosts: Hosts) -> Iterator[RendezvousHandler]:
     store, port = None, hosts.port
     static = hosts.backend == "static"
     if hosts.rank == 0 if static else hosts.backend == "c10d" and network.is_own(hosts.address):
+        # Each launcher connects as a rank does.
+        allow_sockets(SOCKETS_PER_RANK * hosts.most * (ranks_per_host + 1))
         try:
             store = host_store(hosts.address, timedelta(seconds=hosts.timeout), port)
             port = store.port
@@ -70,6 +73,9 @@ def rendezvous(hosts: Hosts) -> Iterator[RendezvousHandler]:
                     f"cannot listen at {hosts.address}:{port} ({error.strerror}). "
                     f"Pass another --master-port."
                 ) from None
+    else:
+        # Under an elastic rendezvous, any launcher may come to serve the ranks' store.
+        allow_sockets(0 if static else SOCKETS_PER_RANK * hosts.most * ranks_per_host)
     if store is None and not network.wait_for_listener(hosts.address, port, hosts.timeout):
         raise StokeError(f"nobody answered at {hosts.address}:{port} in {hosts.timeout} s")
     run_id = hosts.run_id or (uuid.uuid4().hex if hosts.most == 1 else "none")

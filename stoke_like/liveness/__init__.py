@@ -2,8 +2,9 @@
 
 Each collective call of a rank goes through `lockstep`, which numbers it, checks that the other
 ranks make the same one, and records it in the rank's `CallState` (`positions`). The `heartbeat`
-thread publishes that state in torch's key-value store and keeps a copy of the other ranks' states.
-From that copy, `failures` works out who is to blame and words the message.
+thread publishes that state in torch's key-value store and keeps a copy of the other ranks' states,
+which one rank at a time reads for all (`surveys`). From that copy, `failures` works out who is to
+blame and words the message.
 
 The message reaches the user in one of three ways. `lockstep` raises it, if the main thread is able
 to raise. The `watchdog` thread prints it and ends the process, if the main thread is blocked in a

@@ -7,26 +7,15 @@ cut off.
 import contextlib
 import threading
 import time
-from collections.abc import Iterable
 
 import torch.distributed as dist
 
 from stoke_like.liveness.pauses import across_a_pause
 from stoke_like.liveness.positions import CallState, describe
+from stoke_like.liveness.surveys import Surveys, publish_position
 from stoke_like.runtime.stores import StoreProbe, own_connection
 
-# In a larger run, a rank reads only rank 0's state, except while it waits for the others.
-_SMALL_WORLD = 16
 _STORE_WAIT_SECONDS = 2.0
-
-
-def read_positions(store: dist.Store, ranks: Iterable[int]) -> dict[int, CallState]:
-    """Return the last published call state of each of these ranks that has one."""
-    keys = {rank: f"position/{rank}" for rank in ranks}
-    if not store.check(list(keys.values())):
-        keys = {rank: key for rank, key in keys.items() if store.check([key])}
-    values = across_a_pause(store.multi_get, list(keys.values())) if keys else []
-    return dict(zip(keys, map(CallState.decode, values), strict=True))
 
 
 def read_verdict(store: dist.Store) -> str | None:
@@ -49,21 +38,22 @@ class Heartbeat:
         self.state = state
         self.interval = 0.25 * max(1, world_size / 64)
         #: The last state that was read of each other rank.
-        self.others = {other: CallState() for other in range(world_size) if other != rank}
+        self.others = dict.fromkeys((r for r in range(world_size) if r != rank), CallState())
         #: The first reason that any rank gave why the run cannot go on.
         self.verdict: str | None = None
         #: Whether a process is ending over it. Until then it is an exception that may be caught.
         self.fatal = False
         #: The number of the last call that stayed open for longer than the time-out.
         self.overdue = -1
-        #: Set by the watchdog while this rank may be waiting for others.
-        self.read_all_ranks = False
         self.serves_store = on_main and rank == 0
         self._on_main = on_main
         self._last_heard = dict.fromkeys(self.others, time.monotonic())
+        self._beats = dict.fromkeys(self.others, 0)
+        self._surveys = Surveys(rank, world_size, self.interval / 5)
         self._verdict_unsent = False
         self._wake = threading.Event()
-        self._refresh_requests: list[threading.Event] = []
+        # Each says whether it needs the states as they are now, and is set once it is served.
+        self._requests: list[tuple[bool, threading.Event]] = []
         self._probe = StoreProbe(store)
         self._thread = threading.Thread(
             target=self._beat_until_detached, args=(store,), name="stoke-heartbeat", daemon=True
@@ -79,11 +69,7 @@ class Heartbeat:
 
     def refresh(self) -> None:
         """Exchange states with all ranks at once, and wait a short while for that to finish."""
-        done = threading.Event()
-        self._refresh_requests.append(done)
-        self._wake.set()
-        if self.connected:
-            done.wait(_STORE_WAIT_SECONDS)
+        self._beat_now(current=True)
 
     def report_failure(self, verdict: str, *, fatal: bool = False) -> None:
         """Publish why the run cannot go on, for the ranks that wait for this one.
@@ -93,7 +79,7 @@ class Heartbeat:
         self.verdict = self.verdict or verdict
         self.fatal = self.fatal or fatal
         self._verdict_unsent = True
-        self.refresh()
+        self._beat_now(current=False)
 
     def stop(self) -> None:
         """Publish that this rank has ended, and stop the thread.
@@ -101,10 +87,10 @@ class Heartbeat:
         A rank that serves the store first gives the others a moment to read that and detach.
         """
         self.state.ended = True
-        self.refresh()
+        self._beat_now(current=self.serves_store)
         deadline = time.monotonic() + _STORE_WAIT_SECONDS + self.interval
         while self.serves_store and self._others_use_store() and time.monotonic() < deadline:
-            time.sleep(0.01)
+            time.sleep(self.interval / 25)
             self.refresh()
         self.state.detached = True
         self._wake.set()
@@ -147,6 +133,13 @@ class Heartbeat:
             f"If a rank is only slow there, pass a larger timeout to Stoke."
         )
 
+    def _beat_now(self, *, current: bool) -> None:
+        done = threading.Event()
+        self._requests.append((current, done))
+        self._wake.set()
+        if self.connected:
+            done.wait(_STORE_WAIT_SECONDS + self.interval / 2)
+
     def _others_use_store(self) -> bool:
         return any(
             other.beat and not (other.detached or self.is_silent(rank))
@@ -159,14 +152,14 @@ class Heartbeat:
             store = own_connection(shared) if self._probe.holds() else shared
             while self._probe.holds():
                 self._wake.clear()
-                requests = self._refresh_requests[:]
+                requests = self._requests[:]
                 self._publish(store)
                 if state.detached:
                     break
-                self._read(store, everyone=bool(requests) or self.read_all_ranks)
-                for request in requests:
-                    self._refresh_requests.remove(request)
-                    request.set()
+                self._read(store, current=any(current for current, _ in requests))
+                del self._requests[: len(requests)]
+                for _, done in requests:
+                    done.set()
                 main = self.others.get(0)
                 if self._on_main and main and main.ended and not state.waiting:
                     state.detached = True
@@ -174,35 +167,33 @@ class Heartbeat:
                     break
                 self._wake.wait(self.interval)
         state.detached = True
-        for request in self._refresh_requests:
-            request.set()
+        for _, done in self._requests:
+            done.set()
 
     def _publish(self, store: dist.Store) -> None:
         unsent, self._verdict_unsent = self._verdict_unsent, False
         self.state.beat += 1
-        store.set(f"position/{self.rank}", self.state.encode())
+        publish_position(store, self.rank, self.state)
         if unsent and self.verdict:
             if self.fatal:
                 store.set("fatal", "yes")
             self.verdict = store.compare_set("verdict", "", self.verdict).decode()
 
-    def _read(self, store: dist.Store, *, everyone: bool) -> None:
-        self._read_states(
-            store, self.others if everyone or len(self.others) < _SMALL_WORLD else [0]
-        )
+    def _read(self, store: dist.Store, *, current: bool) -> None:
+        self._read_states(store, current=current)
         # The verdict is read between two reads of the states, because of two races. A rank gives
         # its verdict before it ends, so had we read the verdict first, we could see that the rank
         # has ended and miss why. A rank publishes that it has raised before it gives its verdict,
         # so without the second read, we could have the verdict and miss which rank raised.
         if not self.verdict and (verdict := read_verdict(store)):
-            self._read_states(store, self.others)
+            self._read_states(store, current=True)
             self.verdict = verdict
         if self.verdict and store.check(["fatal"]):
             self.fatal = True
 
-    def _read_states(self, store: dist.Store, ranks: Iterable[int]) -> None:
-        for rank, other in read_positions(store, ranks).items():
-            if rank in self.others:
-                if other.beat != self.others[rank].beat:
-                    self._last_heard[rank] = time.monotonic()
-                self.others[rank] = other
+    def _read_states(self, store: dist.Store, *, current: bool) -> None:
+        positions, now = self._surveys.read(store, current=current), time.monotonic()
+        for rank, beat, state in positions:
+            # A slow survey may have been published after a later one.
+            if rank != self.rank and beat > self._beats[rank]:
+                self.others[rank], self._beats[rank], self._last_heard[rank] = state, beat, now

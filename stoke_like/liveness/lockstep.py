@@ -21,6 +21,7 @@ from stoke_like.liveness.heartbeat import Heartbeat
 from stoke_like.liveness.pauses import across_a_pause
 from stoke_like.liveness.positions import CallState, describe
 from stoke_like.liveness.watchdog import Watchdog
+from stoke_like.runtime.stores import poll_pause
 
 # This many calls after an update each get a prediction of their own. Later ones share the last.
 _PREDICTED_CALLS = 256
@@ -183,13 +184,16 @@ class Lockstep:
         store, heartbeat = self._store, self.heartbeat
         waited, next_check, last = 0.0, heartbeat.interval, time.monotonic()
         while not store.check([key]):
-            time.sleep(min(0.02, 1e-4 + waited / 10))
+            time.sleep(pause := poll_pause(waited, self._world_size))
             # A long gap means that this process was suspended, perhaps with the whole job.
-            waited, last = waited + min(time.monotonic() - last, 1), time.monotonic()
+            waited, last = waited + min(time.monotonic() - last, 1 + pause), time.monotonic()
             self._require_store()
             if waited < next_check:
                 continue
-            next_check = min(waited + heartbeat.interval, self._state.timeout)
+            next_check = min(waited + heartbeat.interval / 4, self._state.timeout)
+            if self._why_never_complete(predicted, waited) is None:
+                continue
+            # The message is to say where the ranks are now.
             heartbeat.refresh()
             error = self._why_never_complete(predicted, waited)
             # The first outcome stands, also for a rank that arrives after it.

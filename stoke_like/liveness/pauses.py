@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from stoke_like.liveness.positions import CallState
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 #: The time-out of a collective during a pause. Gloo takes at most 2**31 ms in places.
 LONGEST_PAUSE = timedelta(days=24)
+_HOST = torch.device("cpu")
 
 
 class Pauses:
@@ -60,7 +62,7 @@ class Pauses:
     def _lift_timeouts(self) -> None:
         for group in list(dist.distributed_c10d._world.pg_map):
             for transport in transports(group):
-                self._timeouts.callback(transport._set_default_timeout, transport.options._timeout)
+                self._timeouts.callback(transport._set_default_timeout, timeout_of(transport))
                 transport._set_default_timeout(LONGEST_PAUSE)
 
 
@@ -68,6 +70,18 @@ def transports(group: dist.ProcessGroup) -> list[Any]:
     """The group's Gloo and NCCL backends. MPI is left out, since it has no time-out."""
     found = [group._get_backend(device) for device in group._device_types]
     return [transport for transport in found if hasattr(transport, "_set_default_timeout")]
+
+
+def gloo_of(group: dist.ProcessGroup) -> Any:
+    """The backend that carries the group's CPU tensors if that is plain Gloo, and else None."""
+    transport = group._get_backend(_HOST) if _HOST in group._device_types else None
+    return transport if isinstance(transport, dist.ProcessGroupGloo) else None
+
+
+def timeout_of(transport: Any) -> timedelta:
+    """The time-out that a collective of this backend would begin with now."""
+    timeout: timedelta = transport.options._timeout
+    return timeout
 
 
 def across_a_pause(read: Callable[[K], T], keys: K) -> T:

@@ -4,7 +4,7 @@ import time
 
 import torch.distributed as dist
 
-from stoke_like.runtime.stores import ask
+from stoke_like.runtime.stores import ask, poll_pause
 
 _WAIT_SECONDS = 2.0
 
@@ -20,11 +20,11 @@ def anyone_wishes(store: dist.Store, world_size: int, wish: bool) -> bool:
         if wish:
             store.compare_set("outcome", "", "yes")
         store.add("arrived", 1)
-        deadline = time.monotonic() + _WAIT_SECONDS
-        while not store.check(["outcome"]) and time.monotonic() < deadline:
+        start = time.monotonic()
+        while not store.check(["outcome"]) and (waited := time.monotonic() - start) < _WAIT_SECONDS:
             if store.add("arrived", 0) >= world_size:
                 break
-            time.sleep(0.005)
+            time.sleep(poll_pause(waited, 2 * world_size))
         return bool(store.compare_set("outcome", "", "no") == b"yes")
 
     return bool(ask(store, vote, 5 * _WAIT_SECONDS))

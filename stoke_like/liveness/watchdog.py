@@ -89,7 +89,6 @@ class Watchdog:
         heartbeat, state = self._heartbeat, self._heartbeat.state
         late = self._stalled > state.timeout - _TICK_SECONDS
         inside = state.depth > 0 or state.waiting
-        heartbeat.read_all_ranks = self._stalled > (1 if inside else state.timeout / 2)
         if state.waiting:
             # While it compares a call, the main thread raises by itself, unless the store hangs.
             return heartbeat.timed_out() if self._stalled > state.timeout + 1.5 else None

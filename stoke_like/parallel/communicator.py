@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,15 +14,21 @@ from stoke_like.liveness.failures import FollowOnError
 from stoke_like.liveness.lockstep import Lockstep
 from stoke_like.parallel.gathering import Contribution
 from stoke_like.parallel.joining import GatherOptions, join
+from stoke_like.parallel.links import Links
 from stoke_like.runtime.nests import map_tensors, tensors_in
 
+T = TypeVar("T")
+
 _OPS = {
-    "mean": dist.ReduceOp.SUM,
-    "sum": dist.ReduceOp.SUM,
-    "min": dist.ReduceOp.MIN,
-    "max": dist.ReduceOp.MAX,
+    "mean": (dist.ReduceOp.SUM, torch.add),
+    "sum": (dist.ReduceOp.SUM, torch.add),
+    "min": (dist.ReduceOp.MIN, torch.minimum),
+    "max": (dist.ReduceOp.MAX, torch.maximum),
 }
 _BROADCAST_BYTES = 2**26
+# A larger tensor goes round Gloo's ring, which takes more hops but sends fewer bytes.
+_SMALL_BYTES = 2**18
+_EXCHANGE = "an exchange of objects"
 _ALONE = nullcontext()
 _PLAIN = GatherOptions()
 
@@ -32,7 +38,8 @@ class Communicator:
 
     Ranks are counted within the group, and "main" is its rank 0. `Mesh` has one for each axis.
     Tensors on the accelerator travel on `group`. Everything else travels on `host_group`, over
-    Gloo, so that control messages never wait for the device.
+    Gloo, so that control messages never wait for the device. Objects and small tensors go by
+    `links` on the given `channel`, in few hops. Another transport keeps its own algorithms.
     """
 
     def __init__(
@@ -44,6 +51,7 @@ class Communicator:
         lockstep: Lockstep | None = None,
         timeout: float = 600.0,
         label: str = "",
+        channel: int = 0,
     ) -> None:
         self._lockstep = lockstep
         self._label = label
@@ -53,6 +61,9 @@ class Communicator:
         self.host_group = host_group
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
+        self._links = Links(host_group, channel) if host_group and self.size > 1 else None
+        #: The links, where they are to take the place of the transport's own collectives.
+        self._tree = self._links if self._links and self._links.is_gloo else None
 
     @classmethod
     def alone(cls, device: torch.device) -> "Communicator":
@@ -69,6 +80,17 @@ class Communicator:
             timeout=self.timeout,
             label=self._label,
         )
+
+    @property
+    def links(self) -> Links:
+        """The connections to the other ranks, of which there must be some."""
+        assert self._links is not None
+        return self._links
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether another thread can exchange objects on `host_group`, on a channel of its own."""
+        return self._tree is not None
 
     @property
     def uses_nccl(self) -> bool:
@@ -124,16 +146,23 @@ class Communicator:
 
     def send(self, vector: Tensor, to: int) -> None:
         """Send a contiguous CPU vector to one rank, which calls `receive`."""
-        dist.send(as_bytes(vector), group=self.host_group, group_dst=to)
+        self.links.send(as_bytes(vector), to)
 
     def receive(self, vector: Tensor, source: int) -> None:
         """Fill a contiguous CPU vector with what rank `source` sends."""
-        dist.recv(as_bytes(vector), group=self.host_group, group_src=source)
+        self.links.receive(as_bytes(vector), source)
 
     def sum_on_host(self, message: Tensor) -> None:
         """Sum a CPU tensor over the ranks, in place. The caller opens the `call`."""
         if self.size > 1:
-            dist.all_reduce(message, group=self.host_group)
+            self._reduce_in_place(message, "sum")
+
+    def _reduce_in_place(self, tensor: Tensor, op: str) -> None:
+        theirs, ours = _OPS[op]
+        if self._tree and tensor.is_cpu and not tensor.is_sparse and tensor.nbytes <= _SMALL_BYTES:
+            self._tree.all_reduce(tensor, ours)
+        else:
+            dist.all_reduce(tensor, theirs, group=self.group_for(tensor))
 
     def sum_bytes(self, tensor: Tensor) -> None:
         """Sum a contiguous tensor's bytes over the ranks, in place. The caller opens the `call`."""
@@ -186,7 +215,7 @@ class Communicator:
             # A number on one rank and a tensor on another would not pair up.
             what = what or f"{str(wire)[6:]} {tuple(result.shape)} on {result.device.type}"
             with self.call(f"all_reduce({op}) of {what}"):
-                dist.all_reduce(result, _OPS[op], group=self.group_for(result))
+                self._reduce_in_place(result, op)
         return (result / self.size if op == "mean" else result).to(dtype)
 
     def broadcast(self, value: Any, src: int = 0, *, name: str = "broadcast()") -> Any:
@@ -200,22 +229,48 @@ class Communicator:
             on_device = [not tensor.is_cpu for tensor in tensors_in(value)]
             box = [map_tensors(lambda tensor: tensor.detach().cpu(), value), on_device]
         with self.call(name):
-            dist.broadcast_object_list(
-                box, group=self.host_group, device=torch.device("cpu"), group_src=src
-            )
+            if self._tree:
+                box = self._tree.broadcast(box, src)
+            else:
+                dist.broadcast_object_list(
+                    box, group=self.host_group, device=torch.device("cpu"), group_src=src
+                )
         if self.rank == src:
             return value
         moves = iter(box[1])
         return map_tensors(lambda t: t.to(self.device) if next(moves) else t, box[0])
 
-    def gather_objects(self, value: Any, *, name: str = "an exchange of objects") -> list[Any]:
-        """Every rank's object, in rank order, on every rank."""
+    def gather_objects(self, value: Any, *, name: str = _EXCHANGE) -> list[Any]:
+        """Every rank's object, in rank order, on every rank. `merge_objects` sends less."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
         with self.call(name):
+            if self._tree:
+                return self._tree.all_gather(value)
             dist.all_gather_object(values, value, group=self.host_group)
         return values
+
+    def merge_objects(
+        self,
+        value: T,
+        merge: Callable[[T, T], T],
+        share: Callable[[T], T] = lambda merged: merged,
+        *,
+        name: str = _EXCHANGE,
+    ) -> T:
+        """All ranks' objects merged into one, without any rank receiving them all.
+
+        `merge` gets what two adjacent ranges of ranks have come to, the lower one first. It may
+        change either, and must not raise. Rank 0 gets the result, and the others `share` of it.
+        """
+        if self._tree is None:
+            merged = reduce(merge, self.gather_objects(value, name=name))
+            return share(merged) if self.rank else merged
+        with self.call(name):
+            merged = self._tree.merge_on_main(value, merge)
+            shared = self._tree.broadcast(merged if self.rank else share(merged))
+        return shared if self.rank else merged
 
     def gather(
         self,

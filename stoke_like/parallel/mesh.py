@@ -4,6 +4,7 @@ Code that communicates takes the axis that it means, such as `mesh.data`, and no
 Under plain data parallelism most axes are one and the same object, so they cost nothing.
 """
 
+import itertools
 import sys
 from typing import NamedTuple
 
@@ -13,6 +14,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from stoke_like.parallel.communicator import Communicator, transport_timeout
+from stoke_like.runtime.open_files import allow_sockets
+
+# Several runs may each have a thread on the same group.
+_channels = itertools.count(1)
 
 
 class Axis(NamedTuple):
@@ -106,13 +111,18 @@ class Mesh:
 
     def second_data_group(self) -> dist.ProcessGroup:
         """The `data` ranks again, for messages that must not queue behind the gradients."""
-        return self._new_group("data")
+        # They are on the device, so beside NCCL they need no Gloo with its socket for each rank.
+        return self._new_group("data", "nccl" if self.world.uses_nccl else None)
 
     def world_for_a_thread(self) -> Communicator:
-        """All ranks again, for host messages that run beside those of the main thread."""
-        if self.world.size == 1:
+        """All ranks again, for objects and vectors that are sent beside the main thread's."""
+        world = self.world
+        if world.size == 1:
             return Communicator.alone(self.device)
-        group = new_host_group(self.world.timeout)
+        if world.has_channels:
+            channel = world.broadcast(next(_channels))
+            return Communicator(self.device, world.host_group, world.host_group, channel=channel)
+        group = new_host_group(world.timeout)
         self._groups.append(group)
         return Communicator(self.device, group, group)
 
@@ -139,6 +149,8 @@ class Mesh:
         return self._made[axis]
 
     def _new_group(self, name: str, transport: str | None = None) -> dist.ProcessGroup:
+        if transport != "nccl":
+            allow_sockets(self.shape.axis(name).size - 1)
         group: dist.ProcessGroup
         group, _ = dist.new_subgroups_by_enumeration(
             self.shape.axis(name).groups(self.world.size),
@@ -165,5 +177,6 @@ def carries_host_tensors(group: dist.ProcessGroup | None) -> bool:
 
 def new_host_group(timeout: float) -> dist.ProcessGroup:
     """A new Gloo group of all ranks."""
+    allow_sockets(dist.get_world_size() - 1)
     group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=transport_timeout(timeout))
     return group

@@ -12,7 +12,7 @@ from stoke_like.configs import DeepspeedConfig
 from stoke_like.errors import StokeError
 from stoke_like.liveness.positions import describe
 from stoke_like.runtime import network
-from stoke_like.runtime.stores import host_store
+from stoke_like.runtime.stores import host_store, poll_pause
 from stoke_like.status import StokeStatus
 from stoke_like.validation import slurm
 
@@ -123,24 +123,27 @@ def attempt_name(store: dist.Store, rank: int, world_size: int, timeout: float) 
     """
     if os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
         return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store, deadline = dist.PrefixStore("stoke_like/tickets", store), time.monotonic() + timeout
+    store, start = dist.PrefixStore("stoke_like/tickets", store), time.monotonic()
     if rank == 0:
-        name, answered, missing = uuid.uuid4().hex, 0, list(range(1, world_size))
-        while missing and time.monotonic() < deadline:
+        name, answered = uuid.uuid4().hex, 0
+        while (waited := time.monotonic() - start) < timeout:
             for ticket in range(answered, answered := store.add("drawn", 0)):
                 store.set(str(ticket + 1), name)
-            time.sleep(0.02)
-            missing = [other for other in missing if not store.check([f"{name}/{other}"])]
+            if store.add(f"{name}/arrived", 0) == world_size - 1:
+                return name
+            time.sleep(poll_pause(waited, 2))
+        missing = [other for other in range(1, world_size) if not store.check([f"{name}/{other}"])]
         if not missing:
             return name
     else:
         key, missing = str(store.add("drawn", 1)), [0]
-        while time.monotonic() < deadline:
+        while (waited := time.monotonic() - start) < timeout:
             if store.check([key]):
                 name = store.get(key).decode()
                 store.set(f"{name}/{rank}", "here")
+                store.add(f"{name}/arrived", 1)
                 return name
-            time.sleep(0.02)
+            time.sleep(poll_pause(waited, world_size))
     activities = dict.fromkeys(missing, "has not reached Stoke()") | {rank: "is in Stoke()"}
     raise StokeError(f"Timed out after {timeout:g} s: {describe(activities)}.")
 

@@ -15,7 +15,8 @@ from stoke_like.liveness.votes import anyone_wishes
 from stoke_like.parallel import rendezvous
 from stoke_like.parallel.communicator import Communicator, transport_timeout
 from stoke_like.parallel.mesh import carries_host_tensors, new_host_group
-from stoke_like.runtime.stores import without_prefix
+from stoke_like.runtime.open_files import allow_sockets
+from stoke_like.runtime.stores import SOCKETS_PER_RANK, without_prefix
 from stoke_like.status import StokeStatus
 
 
@@ -56,12 +57,23 @@ def new_vote(world: Communicator) -> Callable[[bool], bool]:
     return functools.partial(anyone_wishes, store, world.size)
 
 
+def _sockets_to_open(status: StokeStatus, owns_group: bool) -> int:
+    """How many sockets a new session takes: Gloo's, and the store's if this rank serves it."""
+    others = status.ranks.world_size - 1
+    has_server = status.init_method.startswith(("env://", "tcp://"))
+    serves = has_server and status.ranks.rank == 0 and not rendezvous.launcher_serves_store()
+    # A store that is there already has one connection of each rank.
+    is_new = owns_group and _process.store is None
+    return others * (owns_group + serves * (SOCKETS_PER_RANK - (not is_new)))
+
+
 class Session:
     """One process group's lifetime, shared by the Stoke objects that coexist."""
 
     def __init__(self, status: StokeStatus, open_store: Callable[[StokeStatus], dist.Store]):
         rank, world_size = status.ranks.rank, status.ranks.world_size
         self._owns_group = not dist.is_initialized()
+        allow_sockets(_sockets_to_open(status, self._owns_group))
         if self._owns_group:
             store = _process.store = _process.store or open_store(status)
         else:

@@ -14,6 +14,9 @@ from stoke_like.runtime import network
 
 T = TypeVar("T")
 
+#: A rank's connections to the server: its main thread's, its heartbeat's, and a `StoreProbe`.
+SOCKETS_PER_RANK = 3
+
 
 def host_store(host: str, timeout: timedelta, port: int = 0) -> dist.TCPStore:
     """Start a store's server at `host`, by default on a free port.
@@ -31,6 +34,15 @@ def host_store(host: str, timeout: timedelta, port: int = 0) -> dist.TCPStore:
         multi_tenant=True,
         master_listen_fd=listener.detach(),
     )
+
+
+def poll_pause(waited: float, ranks: int) -> float:
+    """Return how long to sleep before asking the store again, if `ranks` ranks may all be asking.
+
+    Together they make at most 10,000 requests a second, and in a long wait about 1,000. Beyond
+    that, a pause adds a tenth to the seconds that have been `waited`.
+    """
+    return min(ranks / 10_000 + waited / 10, max(0.02, ranks / 1000), 1.0)
 
 
 def without_prefix(store: dist.Store) -> dist.Store:
