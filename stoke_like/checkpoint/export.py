@@ -86,8 +86,7 @@ class Export:
         origins = [weight.origin for weight in self.weights.values()]
         if state["extra_state"]:
             origins += [key for key in state["tensors"] if key.startswith("value/")]
-        spans = [span for key in origins for span in state["tensors"][key]["runs"]]
-        source.verify(sorted({span[0] for span in spans}))
+        source.verify(source.files_of(origins))
         for key, encoded in state["extra_state"].items():
             if isinstance(value := source.value(encoded, notes=[]), Tensor):
                 self.weights[key] = _Weight(value, value.dtype, list(value.shape))

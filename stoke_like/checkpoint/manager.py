@@ -202,7 +202,7 @@ class Checkpoints(UpdateHook):
                 self._communicator, f"Loading {root / tag}", lambda: _named(root, tag)
             )
         entries, beside = run_on_main(
-            self._communicator, f"Searching {root}", lambda: _search(root)
+            self._communicator, f"Searching {root}", lambda: _search(root), _without_files
         )
         self._history.found_torn(save for entry in beside for save in entry.torn)
         passed = []
@@ -247,14 +247,11 @@ class Checkpoints(UpdateHook):
         loadings: list[Loading] = []
 
         def examine() -> None:
-            if communicator.rank and not _is_the_same(place, entry.manifest):
-                raise CheckpointError(
-                    "this rank does not see what rank 0 sees. The hosts do not share this path."
-                )
-            if entry.manifest is None:
+            manifest = _as_seen_here(place, entry.manifest) if communicator.rank else entry.manifest
+            if manifest is None:
                 sources.append(ForeignFile(place, self._table, self._keys))
             else:
-                sources.append(stored := Stored(place, entry.manifest))
+                sources.append(stored := Stored(place, manifest))
                 stored.verify(stored.share_of_files(communicator.rank, communicator.size))
 
         def check() -> None:
@@ -287,14 +284,16 @@ class Checkpoints(UpdateHook):
         return loading
 
     def _agreed_folder(self, path: Location) -> Folder:
-        def check() -> str:
+        def check() -> list[str]:
             open_folder(path)
-            return os.fspath(path)
+            return [os.fspath(path)]
 
-        given = run_everywhere(self._communicator, f"Opening {path}", check)
-        if len(set(given)) > 1:
+        given = run_everywhere(
+            self._communicator, f"Opening {path}", check, lambda a, b: sorted({*a, *b})[:3]
+        )
+        if len(given) > 1:
             raise CheckpointError(
-                f"The ranks were given different paths: {', '.join(sorted(set(given))[:3])}. All "
+                f"The ranks were given different paths: {', '.join(given)}. All "
                 f"use one; share rank 0's with s.broadcast(path)."
             )
         return open_folder(path)
@@ -311,6 +310,16 @@ def _search(root: Folder) -> tuple[list[FolderEntry], list[FolderEntry]]:
     return entries, inventory.beside(root) if chosen else entries
 
 
+def _without_files(found: tuple[list[FolderEntry], ...]) -> tuple[list[FolderEntry], ...]:
+    """What the other ranks are told of a search. Each reads the files of the one that it loads."""
+
+    def brief(entry: FolderEntry) -> FolderEntry:
+        manifest = entry.manifest and attrs.evolve(entry.manifest, files={})
+        return attrs.evolve(entry, manifest=manifest)
+
+    return tuple([*map(brief, entries)] for entries in found)
+
+
 def _named(root: Folder, tag: str) -> str:
     # Under DeepSpeed, Stoke 0.2's tags had no extension.
     for name in (tag, f"{tag}.pt"):
@@ -320,8 +329,13 @@ def _named(root: Folder, tag: str) -> str:
     raise NoCheckpointError(f"it does not exist. The checkpoints there: {found}.")
 
 
-def _is_the_same(place: Folder, manifest: Manifest | None) -> bool:
-    """Whether this rank sees that save. Two hosts may each have a checkpoint of one name."""
+def _as_seen_here(place: Folder, manifest: Manifest | None) -> Manifest | None:
+    """Read the manifest that rank 0 has found. Two hosts may each have a checkpoint of one name."""
     if manifest is None:
-        return place.exists()
-    return (place / MANIFEST).exists() and Manifest.read(place).save == manifest.save
+        if place.exists():
+            return None
+    elif (place / MANIFEST).exists() and (own := Manifest.read(place)).save == manifest.save:
+        return own
+    raise CheckpointError(
+        "this rank does not see what rank 0 sees. The hosts do not share this path."
+    )

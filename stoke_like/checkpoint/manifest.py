@@ -17,7 +17,7 @@ from stoke_like.checkpoint.storage import Data, Folder, is_unreadable
 from stoke_like.errors import CheckpointError
 
 #: The newest format that this release reads. A save writes the oldest one that holds its state.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 #: The name that a save gives its folder. The first group is the `name` that it was called with.
 TAG = re.compile(r"(?s)stoke-(.*)-backward-step-\d+(\..*)?")

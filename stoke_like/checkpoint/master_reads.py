@@ -25,7 +25,7 @@ class MasterReads:
         self._table, self._world = table, world
         self._entries = list(table.values())
         self._indices = {entry.name: index for index, entry in enumerate(self._entries)}
-        self._holders = table.ranks_by_region(self._entries)
+        self._holders = table.holders(self._entries)
 
     def serve(self, work: Callable[[], T]) -> T | None:
         """Run `work`, which may call `read`, on rank 0. The others answer until it has ended."""

@@ -68,7 +68,7 @@ class ModelFolder:
             self._table, self._keys, f"Saving {path}", trainable_only=False, spread=False
         )
         write = partial(self._write, Path(path).expanduser(), layout, own, tokenizer, dtype)
-        lost, *_ = run_everywhere(self._world, f"Saving {path}", partial(self._reads.serve, write))
+        lost = run_everywhere(self._world, f"Saving {path}", partial(self._reads.serve, write))
         if lost and layout.adapters and self._world.rank == 0:
             warnings.warn(
                 f"These are trained, but no part of an adapter, so {path} lacks them: "

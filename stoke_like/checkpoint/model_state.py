@@ -67,12 +67,12 @@ class ModelState:
         self.on_device: list[str] = []
         self._values: dict[str, Value] = {}
         self._edits: dict[str, Tensor] = {}
-        results = self._everywhere(self._run)
+        to_compute, has_edited = self._everywhere(self._run, lambda a, b: (a[0], a[1] or b[1]))
         load = [0] * (self._world.size if spread else 1)
-        for key in results[0][0]:
+        for key in to_compute:
             holder = load.index(min(load))
             load[holder] += self._compute(key, holder)
-        if any(has_edited for _, has_edited in results):
+        if has_edited:
             for name, part in self._edits.items():
                 table[name].shard.master.data.copy_(part)
             keys.publish()
@@ -85,8 +85,8 @@ class ModelState:
         dtype = self._keys.own_type(path, buffer)
         return buffer.cpu().clone() if dtype == buffer.dtype else buffer.to("cpu", dtype)
 
-    def _everywhere(self, work: Callable[[], Any]) -> list[Any]:
-        return run_everywhere(self._world, self._doing, partial(self._code.serving, work))
+    def _everywhere(self, work: Callable[[], Any], *merge: Callable[[Any, Any], Any]) -> Any:
+        return run_everywhere(self._world, self._doing, partial(self._code.serving, work), *merge)
 
     def _run(self) -> tuple[list[str], bool]:
         """Returns the keys of the entries to compute, and whether a hook has edited parameters."""
@@ -145,7 +145,7 @@ class ModelState:
             self.computed[key] = values.to("cpu", memory_format=torch.contiguous_format, copy=True)
             return values.shape, values.dtype
 
-        shape, dtype = self._everywhere(compute)[0]
+        shape, dtype = self._everywhere(compute)
         size: int = shape.numel() * dtype.itemsize
         if holder != 0 and size:
             with self._world.call(f"the passing of {key!r}"):

@@ -8,6 +8,7 @@ them.
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from operator import or_
 from typing import Any, TypeVar
 
 import torch
@@ -169,8 +170,8 @@ class _Gathers:
 
     def _round(self, wish: str | None) -> bool:
         self._last = {}
-        wishes = [name for name in self._asking.gather_objects(wish) if name is not None]
-        for name in dict.fromkeys(wishes):
+        wishes = self._asking.merge_objects(dict.fromkeys([] if wish is None else [wish]), or_)
+        for name in wishes:
             with self._ranks.call(f"the gather of {name!r}"):
                 whole = self._table.gather_everywhere(self._table[name], self._ranks)
             if name == wish:

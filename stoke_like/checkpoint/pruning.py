@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from stoke_like.checkpoint.inventory import MARKER, FolderEntry
 from stoke_like.checkpoint.lineage import RunHistory
 from stoke_like.checkpoint.manifest import MANIFEST, OWN_FILE, Manifest
-from stoke_like.checkpoint.storage import Folder, in_parallel
+from stoke_like.checkpoint.storage import Folder
 
 _MARKER_BYTES = 2**12
 
@@ -36,8 +36,7 @@ def remove_files(folder: Folder, but_of: str | None = None, only_of: str | None 
     matches = [match for name in folder.names() if (match := OWN_FILE.fullmatch(name))]
     names = [m[0] for m in matches if m["save"] != but_of and only_of in (None, m["save"])]
     for markers in (False, True):
-        chosen = [name for name in names if name.endswith(MARKER) == markers]
-        in_parallel(folder.remove, chosen, folder.transfers)
+        folder.remove_all([name for name in names if name.endswith(MARKER) == markers])
     folder.remove_if_empty()
 
 

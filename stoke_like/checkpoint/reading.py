@@ -2,17 +2,20 @@
 
 import abc
 import collections
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stoke_like.checkpoint.index import Run
 from stoke_like.checkpoint.limits import RANK_BYTES, STATE_BYTES, check_size, parse_json
 from stoke_like.checkpoint.manifest import DamagedError, Manifest, damage_named
 from stoke_like.checkpoint.storage import Folder, in_parallel
 from stoke_like.checkpoint.tensor_files import memory_of
 from stoke_like.checkpoint.values import decode, dtype_named
+from stoke_like.parallel.holders import Progression
 from stoke_like.parallel.regions import Region, Span
 
 _STAGE_BYTES = 2**24
@@ -97,6 +100,7 @@ class Stored(Source):
         self.folder = folder
         self.manifest = manifest
         self.state = self._json(f"{manifest.save}.state.json", STATE_BYTES)
+        self._rank_files: dict[int, dict[str, Any]] = {}
 
     def verify(self, names: Sequence[str]) -> None:
         """Raise `DamagedError` unless these files match their checksums."""
@@ -118,16 +122,25 @@ class Stored(Source):
             before += size
         return mine
 
+    def files_of(self, keys: Iterable[str]) -> list[str]:
+        """The files that hold any element of these tensors."""
+        wanted = [(key, Span(0, math.prod(self.state["tensors"][key]["shape"]))) for key in keys]
+        return sorted({run[0] for runs in self._runs(wanted) for run in runs})
+
     def rank_state(self, rank: int) -> dict[str, Any] | None:
-        name = f"{self.manifest.save}.rank{rank}.json"
-        return self.value(self._json(name, RANK_BYTES)) if name in self.manifest.files else None
+        if self._name_of(rank) not in self.manifest.files:
+            return None
+        own = {key: value for key, value in self._rank_file(rank).items() if key != "runs"}
+        state: dict[str, Any] = self.value(own)
+        return state
 
     def fill(self, requests: Sequence[Read]) -> None:
         reads: dict[str, list[tuple[int, torch.dtype, Tensor]]] = collections.defaultdict(list)
-        for key, start, destination in requests:
+        found = self._runs([(key, Span(start, to.numel())) for key, start, to in requests])
+        for (key, start, destination), runs in zip(requests, found, strict=True):
             flat, stored = destination.data.view(-1), self.state["tensors"][key]
             dtype, end = dtype_named(stored["dtype"]), start + flat.numel()
-            for name, offset, span_start, size in stored["runs"]:
+            for name, offset, span_start, size in runs:
                 first, last = max(start, span_start), min(end, span_start + size)
                 if first < last:
                     offset += (first - span_start) * dtype.itemsize
@@ -135,6 +148,34 @@ class Stored(Source):
                     part = flat if is_all else flat[first - start : last - start]
                     reads[name].append((offset, dtype, part))
         in_parallel(lambda name: self._read(name, reads[name]), reads, self.folder.transfers)
+
+    def _runs(self, wanted: Sequence[tuple[str, Span]]) -> list[list[Run]]:
+        """For each span of a tensor, runs that cover it.
+
+        Of a divided index, only the files of the ranks that wrote these elements are read.
+        """
+        tensors = self.state["tensors"]
+        writers = [
+            {r for p in tensors[key].get("writers", ()) for r, _ in Progression(*p).within(span)}
+            for key, span in wanted
+        ]
+        unread = set().union(*writers) - self._rank_files.keys()
+        in_parallel(self._rank_file, sorted(unread), self.folder.transfers)
+        return [
+            tensors[key].get("runs")
+            or [run for rank in ranks for run in self._rank_files[rank]["runs"][key]]
+            for (key, _), ranks in zip(wanted, writers, strict=True)
+        ]
+
+    def _name_of(self, rank: int) -> str:
+        return f"{self.manifest.save}.rank{rank}.json"
+
+    def _rank_file(self, rank: int) -> dict[str, Any]:
+        if rank not in self._rank_files:
+            if (name := self._name_of(rank)) not in self.manifest.files:
+                raise DamagedError(f"{self.folder / name} is missing from the manifest.")
+            self._rank_files[rank] = self._json(name, RANK_BYTES)
+        return self._rank_files[rank]
 
     def _read(self, name: str, reads: list[tuple[int, torch.dtype, Tensor]]) -> None:
         places, staged = [], []

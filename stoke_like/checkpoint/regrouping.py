@@ -13,12 +13,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from stoke_like.checkpoint.snapshot import Part, RankSnapshot, check_complete, in_files
 from stoke_like.parallel.communicator import Communicator, as_bytes
+from stoke_like.parallel.holders import Holders
 from stoke_like.parallel.regions import Region, Span
+
+# The holders of each stored tensor, by its key, shape and type.
+_Tensors = dict[tuple[str, tuple[int, ...], torch.dtype], Holders]
 
 
 class Holding(NamedTuple):
@@ -52,7 +55,7 @@ class Plan:
                 like = torch.empty(end - start, dtype=dtype, device="meta")
                 spans[rank].append((key, start, like))
         #: For each rank, the spans in each of its files, on the meta device.
-        self.files = [list(in_files(of_rank)) for of_rank in spans]
+        self.files = [list(in_files(of_rank, len(spans))) for of_rank in spans]
 
 
 def holdings_of(snapshot: RankSnapshot) -> list[Holding]:
@@ -64,13 +67,29 @@ def holdings_of(snapshot: RankSnapshot) -> list[Holding]:
     ]
 
 
+def _all_holdings(ranks: Communicator, snapshot: RankSnapshot) -> list[list[Holding]]:
+    """Each rank's holdings. They travel as `Holders`, whose size does not grow with the ranks."""
+
+    def merge(first: _Tensors, later: _Tensors) -> _Tensors:
+        for form, holders in later.items():
+            first.setdefault(form, Holders()).merge(holders)
+        return first
+
+    own = {held[:3]: Holders.of(held.region, ranks.rank) for held in holdings_of(snapshot)}
+    holdings: list[list[Holding]] = [[] for _ in range(ranks.size)]
+    for form, holders in ranks.merge_objects(own, merge).items():
+        for rank, region in holders:
+            holdings[rank].append(Holding(*form, region))
+    return holdings
+
+
 @contextlib.contextmanager
 def regroup(ranks: Communicator, snapshot: RankSnapshot) -> Iterator[Iterator[Part]]:
     """A context that gives the spans of this rank's files, one file at a time.
 
     All ranks enter it together. A rank whose block fails still sends what the others wait for.
     """
-    holdings = ranks.gather_objects(holdings_of(snapshot)) if snapshot.is_cut else []
+    holdings = _all_holdings(ranks, snapshot) if snapshot.is_cut else []
     plan, own = Plan(holdings), {key: values for key, _, values in snapshot.scattered}
     rounds = itertools.zip_longest(*plan.files, fillvalue=[])
     files = (file for wanted in rounds if (file := _exchange(ranks, plan, own, wanted)))
@@ -103,8 +122,8 @@ def _exchange(
         for holder, region in plan.regions[key].items():
             if (part := region.clip(Span(start, len(like)))[1]).size:
                 expected[holder].append((part, start, values))
-    group, local = ranks.host_group, sent.pop(ranks.rank, None)
-    sending = [dist.isend(message, group=group, group_dst=to) for to, message in sent.items()]
+    local = sent.pop(ranks.rank, None)
+    sending = [ranks.links.start_sending(message, to) for to, message in sent.items()]
     for holder, places in expected.items():
         sizes = [part.size * values.itemsize for part, _, values in places]
         if holder != ranks.rank or (message := local) is None:
@@ -112,6 +131,6 @@ def _exchange(
             ranks.receive(message, holder)
         for (part, start, values), data in zip(places, message.split(sizes), strict=True):
             part.write(values, data.view(values.dtype), start)
-    for work in filter(None, sending):
-        work.wait()
+    for work in sending:
+        ranks.links.finish(work)
     return file

@@ -1,6 +1,6 @@
 """What one rank contributes to a checkpoint."""
 
-import collections
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +17,8 @@ from stoke_like.parallel.regions import Region
 # A file on its way from an accelerator or to a URL is in memory, so it is a small part of a rank's.
 _FILES_PER_RANK = 32
 _SMALLEST_FILE, _LARGEST_FILE = 2**21, 2**27
+# Among many ranks the parts are small, and the files would be too many. So the smallest grows.
+_SMALLEST_PER_RANK, _SMALLEST_AT_MOST = 2**17, 2**25
 
 #: A stored tensor's key, the start of a span of its flattened elements, and their values.
 StoredSpan = tuple[str, int, Tensor]
@@ -59,14 +61,16 @@ class RankSnapshot:
         if id(table) in self._written_here:
             return
         entries = table.select(trainable_only=self.trainable_only)
-        load: collections.Counter[int] = collections.Counter()
+        # For each number of copies, a heap of how many elements each copy's ranks write.
+        loads: dict[int, list[tuple[int, int]]] = {}
         ours = self._written_here[id(table)] = []
-        for entry, holders in zip(entries, table.ranks_by_region(entries), strict=True):
-            for region, ranks in (holders or {Region(0, 0): [0]}).items():
-                writer = min(ranks, key=load.__getitem__)
-                load[writer] += region.size
-                if writer == self.rank:
-                    ours.append(entry)
+        for entry, copies in zip(entries, table.copies(entries), strict=True):
+            if copies not in loads:
+                loads[copies] = [(0, copy) for copy in range(copies)]
+            load, copy = loads[copies][0]
+            heapq.heapreplace(loads[copies], (load + entry.shape.numel(), copy))
+            if table.is_of_copy(entry, copy, copies):
+                ours.append(entry)
 
     def written_here(self, table: ParameterTable) -> list[ParameterEntry]:
         """The entries whose shard `assign_writers` gave to this rank."""
@@ -108,10 +112,11 @@ class RankSnapshot:
         ]
 
 
-def in_files(spans: list[StoredSpan]) -> Iterator[Part]:
+def in_files(spans: list[StoredSpan], world_size: int = 1) -> Iterator[Part]:
     """Deal one rank's spans out to its files, cutting those that do not fit."""
     total = sum(span.nbytes for _, _, span in spans)
-    limit = min(max(total // _FILES_PER_RANK, _SMALLEST_FILE), _LARGEST_FILE)
+    smallest = min(max(world_size * _SMALLEST_PER_RANK, _SMALLEST_FILE), _SMALLEST_AT_MOST)
+    limit = min(max(total // _FILES_PER_RANK, smallest), _LARGEST_FILE)
     part: Part = []
     room = limit
     for key, start, span in spans:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import io
 import os
 import stat
@@ -30,6 +31,8 @@ _PERMANENT_ERRORS = (
     IsADirectoryError,
     TypeError,
 )
+# A deletion only waits for a server, so that many can be under way, if there are more than a few.
+_DELETIONS, _FEW = 16, 64
 _CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 # What a path answers that is no readable file or folder, however often it is asked.
 _UNREADABLE = {errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO, errno.ENODEV, errno.ENOTCONN}
@@ -152,6 +155,10 @@ class Folder:
     def remove(self, name: str) -> None:
         """Delete the file `name`, if it exists."""
         Path(self.path, name).unlink(missing_ok=True)
+
+    def remove_all(self, names: Sequence[str]) -> None:
+        """Delete those of these files that exist, in any order."""
+        in_parallel(self.remove, names, _DELETIONS if len(names) > _FEW else self.transfers)
 
     def remove_if_empty(self) -> None:
         """Delete the folder if nothing is in it, and ignore a failure."""
@@ -285,6 +292,23 @@ class RemoteFolder(Folder):
         """Delete the file `name`, if it exists."""
         with contextlib.suppress(FileNotFoundError):
             retried(self.filesystem.rm_file, f"{self.path}/{name}")
+
+    def remove_all(self, names: Sequence[str]) -> None:
+        """Delete those of these files that exist, on an object store in bulk.
+
+        A client may keep quiet about the objects that a bulk request has failed to delete. So what
+        is left is deleted one by one, which raises the error.
+        """
+        paths = [f"{self.path}/{name}" for name in names]
+        # `rm` takes its paths for glob patterns, which could match a copy in another folder.
+        if self.filesystem.async_impl and len(paths) > 1 and not any(map(glob.has_magic, paths)):
+            # Azure's client would first ask about each path.
+            options = {"expand_path": False} if "abfs" in self.filesystem.protocol else {}
+            with contextlib.suppress(Exception):
+                self.filesystem.rm(paths, **options)
+            names = sorted(set(names).intersection(self.names()))
+        threads = _DELETIONS if self.filesystem.async_impl else self.transfers
+        in_parallel(self.remove, names, threads)
 
     def remove_if_empty(self) -> None:
         """Delete the folder if nothing is in it, except on an object store."""

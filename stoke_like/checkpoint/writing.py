@@ -6,6 +6,7 @@ import itertools
 import json
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import attrs
@@ -13,11 +14,12 @@ import torch
 
 import stoke_like
 from stoke_like.checkpoint import inventory, limits, pruning
-from stoke_like.checkpoint.collective_steps import run_everywhere, run_on_main
+from stoke_like.checkpoint.collective_steps import nothing, run_everywhere, run_on_main
+from stoke_like.checkpoint.index import Census, Index, Run
 from stoke_like.checkpoint.lineage import RunHistory
 from stoke_like.checkpoint.manifest import MANIFEST, Manifest, size_and_checksum
 from stoke_like.checkpoint.regrouping import regroup
-from stoke_like.checkpoint.snapshot import Part, RankSnapshot, check_complete, in_files
+from stoke_like.checkpoint.snapshot import Part, RankSnapshot, in_files
 from stoke_like.checkpoint.storage import Data, Folder, in_parallel
 from stoke_like.checkpoint.tensor_files import lay_out, memory_of
 from stoke_like.errors import CheckpointError
@@ -62,11 +64,11 @@ def write(communicator: Communicator, target: Target, snapshot: RankSnapshot) ->
     """
     doing, folder = f"Saving {target.folder}", target.folder
     try:
-        run_on_main(communicator, doing, lambda: _begin(target))
-        results = run_everywhere(
-            communicator, doing, lambda: _write_own(communicator, target, snapshot)
-        )
-        described = run_on_main(communicator, doing, lambda: _describe(target, snapshot, results))
+        census = run_everywhere(communicator, doing, lambda: _begin(target, snapshot), Census.merge)
+        own = partial(_write_own, communicator, target, snapshot, census.needs_divided_index)
+        index = run_everywhere(communicator, doing, own, Index.merge, nothing)
+        describe = partial(_describe, target, snapshot, index)
+        described = run_on_main(communicator, doing, describe, nothing)
     except CheckpointError:
         if communicator.rank == 0:
             # The disk may be full, and these are of no use.
@@ -77,9 +79,11 @@ def write(communicator: Communicator, target: Target, snapshot: RankSnapshot) ->
     return run_on_main(communicator, doing, lambda: _commit(target, *described))
 
 
-def _begin(target: Target) -> None:
-    target.folder.create()
-    pruning.mark(target.folder, target.save, target.series, target.history.leg)
+def _begin(target: Target, snapshot: RankSnapshot) -> Census:
+    if snapshot.rank == 0:
+        target.folder.create()
+        pruning.mark(target.folder, target.save, target.series, target.history.leg)
+    return Census.of(snapshot)
 
 
 def _wait_for_folder(target: Target) -> None:
@@ -96,7 +100,9 @@ def _wait_for_folder(target: Target) -> None:
         target.folder.names()
 
 
-def _write_own(ranks: Communicator, target: Target, snapshot: RankSnapshot) -> dict[str, Any]:
+def _write_own(
+    ranks: Communicator, target: Target, snapshot: RankSnapshot, is_divided: bool
+) -> Index:
     folder, prefix = target.folder, f"{target.save}.rank{ranks.rank}"
     names = (f"{prefix}.{number}.safetensors" for number in itertools.count())
     written = {}
@@ -105,27 +111,26 @@ def _write_own(ranks: Communicator, target: Target, snapshot: RankSnapshot) -> d
         for part in regrouped:
             name = next(names)
             written[name] = _write_part(folder, name, part)
-    parts = {next(names): part for part in in_files(snapshot.spans)}
+    parts = {next(names): part for part in in_files(snapshot.spans, ranks.size)}
     results = in_parallel(lambda n: _write_part(folder, n, parts[n]), parts, folder.transfers)
     written |= zip(parts, results, strict=True)
     files = {name: checksum for name, (checksum, _) in written.items()}
-    files[f"{prefix}.json"] = _write_json(folder, f"{prefix}.json", snapshot.own, limits.RANK_BYTES)
+    runs: dict[str, list[Run]] = {}
+    for _, spans in written.values():
+        for key, run in spans:
+            runs.setdefault(key, []).append(run)
+    own = snapshot.own | ({"runs": runs} if is_divided else {})
+    files[f"{prefix}.json"] = _write_json(folder, f"{prefix}.json", own, limits.RANK_BYTES)
     folder.sync()
-    return {
-        "format_version": snapshot.format_version,
-        "files": files,
-        "tensors": snapshot.tensors,
-        "optimizer_state": snapshot.optimizer_state,
-        "runs": [span for _, spans in written.values() for span in spans],
-    }
+    return Index.of(snapshot, files, runs, is_divided=is_divided)
 
 
-def _write_part(folder: Folder, name: str, part: Part) -> tuple[list[int], list[tuple[Any, ...]]]:
+def _write_part(folder: Folder, name: str, part: Part) -> tuple[list[int], list[tuple[str, Run]]]:
     spans = {f"{key}@{start}": span for key, start, span in part}
     header, offsets = lay_out({label: (span.dtype, span.shape) for label, span in spans.items()})
     checksum = _write(folder, name, [header, *(memory_of(spans[label]) for label in offsets)])
     return checksum, [
-        (k, name, offsets[f"{k}@{start}"], start, span.numel()) for k, start, span in part
+        (k, (name, offsets[f"{k}@{start}"], start, span.numel())) for k, start, span in part
     ]
 
 
@@ -141,23 +146,14 @@ def _write_json(folder: Folder, name: str, value: Any, limit: int) -> list[int]:
 
 
 def _describe(
-    target: Target, snapshot: RankSnapshot, results: list[dict[str, Any]]
+    target: Target, snapshot: RankSnapshot, index: Index
 ) -> tuple[Manifest, list[inventory.FolderEntry], Outcome]:
     """Write `state.json`. Returns the manifest, the folder's checkpoints, and any warnings."""
     folder, state = target.folder, snapshot.common
-    files: dict[str, list[int]] = {}
+    index.check()
+    files, state["tensors"] = index.files, index.tensors
     # A run without an optimizer has no such key.
-    optimizer = state.get("optimizer", {})
-    state["tensors"], optimizer["state"] = {}, {}
-    for result in results:
-        files |= result["files"]
-        optimizer["state"] |= result["optimizer_state"]
-        for key, description in result["tensors"].items():
-            state["tensors"].setdefault(key, description | {"runs": []})
-        for key, *span in result["runs"]:
-            state["tensors"][key]["runs"].append(span)
-    for key, tensor in state["tensors"].items():
-        check_complete(key, sum(span[-1] for span in tensor["runs"]), tensor["shape"])
+    state.get("optimizer", {})["state"] = index.optimizer_state
     name = f"{target.save}.state.json"
     files[name] = _write_json(folder, name, state, limits.STATE_BYTES)
     entries = inventory.survey(target.root)
@@ -169,7 +165,7 @@ def _describe(
     )
     versions = {"stoke_like": stoke_like.__version__, "torch": str(torch.__version__)}
     manifest = Manifest(
-        format_version=max(result["format_version"] for result in results),
+        format_version=index.format_version,
         save=target.save,
         tag=target.tag,
         sequence=sequence,

@@ -11,12 +11,11 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from stoke_like.errors import StokeError
 from stoke_like.parallel.communicator import Communicator
+from stoke_like.parallel.holders import Holders
 from stoke_like.parallel.regions import Piece, Region, Span
 from stoke_like.parallel.shards import Shard
-
-#: The regions of one parameter that are held anywhere, each with the ranks that hold it.
-RanksByRegion = dict[Region, list[int]]
 
 
 @attrs.define(eq=False)
@@ -99,14 +98,39 @@ class ParameterTable(Mapping[str, ParameterEntry]):
                 entry.shard = Shard(entry.shard.master, entry.shard.region.within(piece))
         return table
 
-    def ranks_by_region(self, entries: Sequence[ParameterEntry]) -> list[RanksByRegion]:
-        """Who holds what of each entry. All ranks call it together."""
-        found: list[RanksByRegion] = [{} for _ in entries]
-        own = [Region(0, 0) if entry.is_repeat else entry.shard.region for entry in entries]
-        for rank, regions in enumerate(self._world.gather_objects(own)):
-            for holders, region in zip(found, regions, strict=True):
-                if region.size:
-                    holders.setdefault(region, []).append(rank)
+    def copies(self, entries: Sequence[ParameterEntry]) -> list[int]:
+        """How many copies of each entry the ranks hold together. All ranks call it together."""
+        held = [0 if entry.is_repeat else entry.shard.region.size for entry in entries]
+        totals = torch.tensor(held, dtype=torch.int64, device="cpu")
+        if entries:
+            with self._world.call("the count of the parameters' copies"):
+                self._world.sum_on_host(totals)
+        pairs = zip(entries, totals.tolist(), strict=True)
+        return [max(1, total // max(1, entry.shape.numel())) for entry, total in pairs]
+
+    def is_of_copy(self, entry: ParameterEntry, copy: int, copies: int) -> bool:
+        """Whether this rank holds any of that copy of an entry which has `copies`.
+
+        Replicas are the mesh's outermost axis, so each copy is with one block of adjacent ranks.
+        """
+        if not entry.shape.numel():
+            return self._world.rank == 0
+        in_block = self._world.rank * copies // self._world.size == copy
+        return in_block and not entry.is_repeat and entry.shard.region.size > 0
+
+    def holders(self, entries: Sequence[ParameterEntry]) -> list[Holders]:
+        """Who holds what of the first copy of each entry. All ranks call it together."""
+        world = self._world
+        own = [
+            Holders.of(e.shard.region, world.rank) if self.is_of_copy(e, 0, copies) else Holders()
+            for e, copies in zip(entries, self.copies(entries), strict=True)
+        ]
+        found = world.merge_objects(own, lambda first, later: [*map(Holders.merge, first, later)])
+        for entry, holders in zip(entries, found, strict=True):
+            if holders.size != (size := entry.shape.numel()):
+                raise StokeError(
+                    f"The ranks hold {holders.size} of the {size} elements of {entry.name}."
+                )
         return found
 
     def gather_on_main(self, entries: Sequence[ParameterEntry]) -> dict[str, Tensor]:
@@ -115,7 +139,7 @@ class ParameterTable(Mapping[str, ParameterEntry]):
         All ranks call it together. They send one parameter at a time, so they need no more memory.
         """
         whole = {}
-        for entry, holders in zip(entries, self.ranks_by_region(entries), strict=True):
+        for entry, holders in zip(entries, self.holders(entries), strict=True):
             flat = None
             if self._world.rank == 0:
                 dtype = entry.shard.master.dtype
@@ -125,14 +149,14 @@ class ParameterTable(Mapping[str, ParameterEntry]):
         return whole
 
     def bring_to_main(
-        self, entry: ParameterEntry, holders: RanksByRegion, span: Span, destination: Tensor | None
+        self, entry: ParameterEntry, holders: Holders, span: Span, destination: Tensor | None
     ) -> None:
         """Fill rank 0's CPU vector `destination` with a span of the flattened master weights.
 
         The other ranks pass None. Each holder sends one message.
         """
         world, master = self._world, entry.shard.master.detach()
-        for region, (holder, *_) in holders.items():
+        for holder, region in holders:
             if world.rank not in (0, holder):
                 continue
             place, part = region.clip(span)

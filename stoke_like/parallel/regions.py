@@ -107,6 +107,10 @@ class Region:
         """This region of a piece, as one of the parameter that the piece was cut from."""
         return Region(self._start, self.size, piece)
 
+    def in_piece(self) -> tuple[Piece | None, Span]:
+        """Its piece, if it has one, and its span of that. `Region(*span, piece)` is this region."""
+        return self._piece, Span(self._start, self.size)
+
     def part(self, span: Span) -> "Region":
         """A span of these elements, which is counted in the region's own order."""
         return Region(self._start + span.start, span.size, self._piece)

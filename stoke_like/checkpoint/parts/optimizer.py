@@ -68,7 +68,7 @@ class SavedOptimizer(Saved):
         self._is_plain = self._is_torchs_own(self._state)
         if compares:
             optimizer_own.refuse_differing_ranks(self._state, self._shard)
-            self._is_plain = all(self._shard.gather_objects(self._is_plain))
+            self._is_plain = self._shard.merge_objects(self._is_plain, min)
 
     def collect(self, snapshot: RankSnapshot) -> None:
         state, self._state = self._state, None
@@ -113,9 +113,9 @@ class SavedOptimizer(Saved):
             for number, group in enumerate(groups)
             if group["params"]
         }
-        for numbers in reversed(self._shard.gather_objects(own)):
-            for number in numbers.keys() - own.keys():
-                groups[number].update(numbers[number])
+        numbers = self._shard.merge_objects(dict(own), lambda first, later: later | first)
+        for number in numbers.keys() - own.keys():
+            groups[number].update(numbers[number])
 
     def _is_torchs_own(self, state: SplitState) -> bool:
         """Whether the state dict is nothing but the live `state` and groups."""

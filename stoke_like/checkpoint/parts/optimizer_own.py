@@ -73,11 +73,12 @@ def refuse_differing_ranks(state: SplitState, ranks: Communicator) -> None:
 
     That shows as a rest which differs between `ranks`, of which only one could be stored.
     """
-    outlines = ranks.gather_objects({path: _outline(x) for path, x in _parts(state, state.rest)})
-    for outline in outlines:
-        for path in sorted(outline.keys() | outlines[0].keys(), key=len):
-            if outline.get(path) != outlines[0].get(path):
-                raise _undividable(path)
+    own = {path: _outline(part) for path, part in _parts(state, state.rest)}
+    main = ranks.broadcast(own)
+    paths = sorted(own.keys() | main.keys(), key=len)
+    differing = [path for path in paths if own.get(path) != main.get(path)]
+    if differing := ranks.merge_objects(differing[:1], lambda first, later: first or later):
+        raise _undividable(differing[0])
 
 
 def refuse_to_divide(loading: Loading, bound: BoundOptimizer) -> None:

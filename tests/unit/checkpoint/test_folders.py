@@ -150,9 +150,9 @@ def test_a_link_to_the_newest_does_not_count_as_one_to_keep(s, tmp_path):
 def test_a_newer_format_is_refused_and_never_passed_over_or_deleted(s, tmp_path):
     saved(s, tmp_path)
     file = saved(s, tmp_path) / "manifest.json"
-    file.write_text(json.dumps({"format": "stoke_like", "format_version": 3}))
+    file.write_text(json.dumps({"format": "stoke_like", "format_version": 4}))
     for place in (tmp_path, file.parent):
-        with pytest.raises(CheckpointError, match="version 3, which is newer.*Upgrade"):
+        with pytest.raises(CheckpointError, match="version 4, which is newer.*Upgrade"):
             s.resume(place)
     saved(s, tmp_path, keep=1)
     assert file.exists()
