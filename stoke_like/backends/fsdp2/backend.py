@@ -21,6 +21,7 @@ from stoke_like.backends.base import Setup
 from stoke_like.backends.fsdp2 import internals
 from stoke_like.backends.fsdp2.borrowing import Borrowing
 from stoke_like.backends.fsdp2.dtensors import ShardedTensors
+from stoke_like.backends.fsdp2.keeping import Keeping, KeepingWhole
 from stoke_like.backends.fsdp2.layer_drop import keep_layer_drop
 from stoke_like.backends.fsdp2.units import check_types, choose_units, compile_within_units
 from stoke_like.backends.gathered_memory import without_memory_of
@@ -47,7 +48,7 @@ from stoke_like.weights.watch import CopyWatch
 class FSDP2(ParameterSharded):
     """Shards with torch's `fully_shard`, each block as a unit of its own.
 
-    Every micro-batch reduces, which keeps gradients sharded and makes a flush free.
+    Every micro-batch gathers and reduces, unless `FSDP2Config.keep` says otherwise.
     """
 
     route_advice = (
@@ -102,6 +103,17 @@ class FSDP2(ParameterSharded):
             entry.shard = _local_shard(parameter, setup.mesh.shard.rank, setup.mesh.shard.size)
         self.leaves = [entry.parameter for entry in self.table.trainable]
         self._masters = [entry.shard.master for entry in self.table.trainable]
+        self._keeping = Keeping()
+        if (keep := self._config.keep) != "nothing":
+            self._keeping = KeepingWhole(
+                self.module,
+                self._entries,
+                self._watches,
+                self.communicator,
+                gradients=keep == "gradients",
+            )
+            self.undo.callback(self._keeping.drop_weights)
+            self.undo.callback(self._keeping.drop_deferred)
         self._install_precision()
         around_forward(self.module, self._in_forward, self.undo)
         in_blocks = {layer for block in blocks.values() for layer in block.modules()}
@@ -166,9 +178,12 @@ class FSDP2(ParameterSharded):
 
     def gathered_copy(self, entry: ParameterEntry) -> Tensor | None:
         gathered = self._gathered_parameters.get(entry.name)
-        return gathered if gathered is not None and gathered.untyped_storage().nbytes() else None
+        if gathered is None or not gathered.untyped_storage().nbytes():
+            return None
+        return None if self._keeping.is_set_aside(entry) else gathered
 
     def master_written(self, entry: ParameterEntry) -> None:
+        self._keeping.master_written(entry, by_model=self._model_runs())
         if self.communicator.device.type == "cuda":
             internals.gather_after_writes(self.module)
 
@@ -184,7 +199,9 @@ class FSDP2(ParameterSharded):
         return entry.parameter if gathered is None else gathered
 
     def _before_gather(self, label: str, unit: nn.Module, args: Any) -> None:
-        self._note(f"the forward of {label}")
+        self._note(f"the forward of {label}{self._keeping.remark_on(unit)}")
+        if unit is self.module and not self._is_unsharded:
+            self._keeping.before_forward()
 
     def _after_gather(self, unit: nn.Module, args: Any = ()) -> None:
         """Track and watch the gathered parameters, which exist from the first gather on."""
@@ -231,23 +248,27 @@ class FSDP2(ParameterSharded):
         # Another model's backward adds zeros to our gradients.
         self._edit_guard.disarm()
         self._note(f"the backward of {label}")
+        self._keeping.before_unit_backward()
         internals.start_backward(unit)
 
     def _forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
         return self.module(*args, **kwargs)
 
     def _backward(self, call: BackwardCall) -> None:
-        self._run_backward(call)
-        if any(leaf.grad is not None for leaf in self._gathered_leaves):
-            self._note("the reduction of late gradients")
-            internals.reduce_leftovers(self.module)
+        with self._keeping.backward(call.closes_window):
+            self._run_backward(call)
+            if any(leaf.grad is not None for leaf in self._gathered_leaves):
+                self._note("the reduction of late gradients")
+                internals.reduce_leftovers(self.module)
         self._borrowing.reduce()
         if not self._config.reshard_after_forward:
             self.reshard()
 
     def update(self, apply: Callable[[], None]) -> None:
         # A forward that had no backward leaves gathered copies, which the update would outdate.
+        self._keeping.drop_weights()
         self.reshard()
+        self._keeping.reduce_deferred()
         for leaf, master in zip(self.leaves, self._masters, strict=True):
             if leaf.grad is not None and master.numel():
                 master.grad = cast(DTensor, leaf.grad).to_local().view(-1)
@@ -255,14 +276,17 @@ class FSDP2(ParameterSharded):
         self.clear_gradients()
 
     def shows_mean_gradients(self) -> bool:
-        return True
+        return not self._keeping.has_deferred
 
     def clear_gradients(self) -> None:
+        self._keeping.drop_deferred()
         for tensor in (*self.leaves, *self._masters):
             tensor.grad = None
 
     @contextlib.contextmanager
     def _gathered(self) -> Iterator[None]:
+        # In there a rank may edit its copies alone.
+        self._keeping.drop_weights()
         for unit in self._units:
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()
@@ -286,6 +310,7 @@ class FSDP2(ParameterSharded):
             for unit, entries in self._entries.items()
             if any(self.gathered_copy(entry) is not None for entry in entries.values())
         ]
+        self._keeping.drop_weights()
         self.reshard()
         if self.communicator.device.type == "cuda":
             internals.gather_after_writes(self.module)

@@ -12,7 +12,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState, _get_modu
 from torch.nn.utils import parametrize
 
 from stoke_like.runtime.autograd import fill_missing_gradient
-from stoke_like.runtime.patching import intercept, replace
+from stoke_like.runtime.patching import call_before, do_nothing, intercept, replace
 
 
 def initialize_now(root: nn.Module) -> None:
@@ -145,6 +145,97 @@ def kept_gathered(root: nn.Module) -> contextlib.ExitStack:
             for parameter in group.fsdp_params:
                 replace(parameter, "reset_sharded_param", lambda: None, undo)
     return undo
+
+
+class GatheredMemory:
+    """The memory of a unit's gathered parameters, which can outlast a reshard.
+
+    It does if `may_keep()`, and the next gather then only shows it again. `on_gather` is called
+    before each gather that does communicate.
+    """
+
+    def __init__(
+        self, unit: nn.Module, on_gather: Callable[[], None], may_keep: Callable[[], bool]
+    ) -> None:
+        self._group = group = _group(unit)
+        self._on_gather, self._may_keep = on_gather, may_keep
+        #: Whether the unit is sharded, and yet has its gathered values.
+        self.is_set_aside = False
+        self._frees = [parameter.free_unsharded_param for parameter in group.fsdp_params]
+        for parameter in group.fsdp_params:
+            parameter.free_unsharded_param = do_nothing
+        intercept(group, "_to_sharded", self._reshard)
+        intercept(group, "unshard", self._start_gather)
+        intercept(group, "wait_for_unshard", self._finish_gather)
+
+    def free(self) -> None:
+        """Free the memory, if it is set aside."""
+        if self.is_set_aside:
+            self.is_set_aside = False
+            for free in self._frees:
+                free()
+
+    def _reshard(self, reshard: Callable[[], None]) -> None:
+        if not self._group.is_sharded:
+            keeps, self.is_set_aside = self._may_keep(), True
+            reshard()
+            if not keeps:
+                self.free()
+
+    def _start_gather(self, start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._group.is_sharded and not self.is_set_aside:
+            if self._group._all_gather_result is None:
+                self._on_gather()
+            start(*args, **kwargs)
+
+    def _finish_gather(self, finish: Callable[[], None]) -> None:
+        if self.is_set_aside:
+            self.is_set_aside = False
+            self._group._to_unsharded()
+        else:
+            finish()
+
+
+class DeferredGradients:
+    """A unit's whole gradients, summed over backwards in the type in which they are reduced.
+
+    FSDP2's own deferral would raise for a unit that has never run, and for a parameter that only
+    the last backward uses. And ranks that had used different ones would not pair up after a freeze.
+    So here each parameter that a backward would have sent gets a sum, if only of zeros.
+    """
+
+    def __init__(self, unit: nn.Module) -> None:
+        self._group = group = _group(unit)
+        #: Whether there are sums that the unit's next reduction will send.
+        self.are_held = False
+        for parameter in group.fsdp_params:
+            parameter.to_accumulated_grad_if_needed = do_nothing
+        call_before(group, "post_backward", self._add_to_sums)
+
+    def defer(self, defers: bool) -> None:
+        """Say whether the unit's backward leaves its gradients unreduced."""
+        self._group.reduce_grads = not defers
+
+    def drop(self) -> None:
+        """Forget the sums."""
+        self.are_held = False
+        for parameter in self._group.fsdp_params:
+            parameter.unsharded_accumulated_grad = None
+
+    @torch.no_grad()
+    def _add_to_sums(self, *_: object) -> None:
+        if self._group.reduce_grads and not self.are_held:
+            return
+        self.are_held = not self._group.reduce_grads
+        for parameter in self._group.fsdp_params:
+            gathered = getattr(parameter, "_unsharded_param", None)
+            # FSDP2 adds the gradient to a sum that exists.
+            if gathered is None or parameter.unsharded_accumulated_grad is not None:
+                continue
+            if gathered.grad is not None or gathered.requires_grad:
+                dtype = parameter.reduce_dtype or gathered.dtype
+                parameter.unsharded_accumulated_grad = fill_missing_gradient(gathered).to(dtype)
+                gathered.grad = None
 
 
 def start_backward(unit: nn.Module) -> None:
