@@ -128,8 +128,8 @@ class _Checkpointed:
 
     def _contexts(self) -> tuple[Any, Any]:
         frozen = [p for p in self._block.parameters() if not p.requires_grad]
-        first, second = keeping_products() if self._selective else (nullcontext(), nullcontext())
-        return first, _Reusable(lambda: self._like_the_first_pass(frozen, second))
+        first, later = keeping_products() if self._selective else (nullcontext(), nullcontext)
+        return first, _Reusable(lambda: self._like_the_first_pass(frozen, later()))
 
     @contextlib.contextmanager
     def _like_the_first_pass(self, frozen: list[nn.Parameter], mode: Any) -> Iterator[None]:
