@@ -61,6 +61,8 @@ class Estimate:
     moved: int = 0
     #: Whether the model branches on values that only training gives. The larger way is counted.
     has_guessed: bool = False
+    #: The names of the buffers that a micro-batch changes.
+    written_buffers: tuple[str, ...] = ()
 
     @property
     def is_traced(self) -> bool:

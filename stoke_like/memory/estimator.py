@@ -79,6 +79,7 @@ class Estimator:
             operations=found.operations,
             moved=found.moved,
             has_guessed=found.has_guessed,
+            written_buffers=found.written_buffers,
         )
 
     @cached_property

@@ -44,6 +44,8 @@ class Fakes:
         self._own: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         #: The real memory to which unknown values would have been written.
         self._stale: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        #: All memory that an operator has written to in place.
+        self.written: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         #: How often `answer` was given.
         self.guesses = 0
 
@@ -61,6 +63,7 @@ class Fakes:
             return func(*args, **kwargs)
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         written = _written(func, args, kwargs)
+        self.written.update(t.untyped_storage() for t in written if t.layout == torch.strided)
         if not is_random and all(map(self._is_known, tensors)):
             is_ours = all(tensor.untyped_storage() in self._own for tensor in written)
             if is_ours and (written or self._is_small(func, args, kwargs)):

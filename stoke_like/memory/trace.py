@@ -56,6 +56,8 @@ class Trace:
     moved: int
     #: Whether the model has asked for values that only training would give.
     has_guessed: bool
+    #: The buffers that the model has written to or replaced.
+    written_buffers: tuple[str, ...]
 
 
 def trace(module: nn.Module, batch: Batch, loss: Any, device: torch.device, what: Pass) -> Trace:
@@ -165,6 +167,7 @@ class _Run:
         """Run a forward and its backward. The script is taken to keep the output meanwhile."""
         recorder, trains = self._recorder, self._what.trains
         recorder.restart()
+        buffers = {name: b.untyped_storage() for name, b in _dense_buffers(self._twin)}
         batch = resized(example, self._what.batch_size, recorder, strictly=strictly)
         args, kwargs = ((), batch) if isinstance(batch, Mapping) else (batch, {})
         recorder.peak, recorder.operations, recorder.moved = recorder.live, 0, 0
@@ -185,6 +188,12 @@ class _Run:
             operations=recorder.operations,
             moved=recorder.moved,
             has_guessed=recorder.fakes.guesses > 0,
+            written_buffers=tuple(
+                name
+                for name, b in _dense_buffers(self._twin)
+                if name in buffers
+                and (b.untyped_storage() is not (old := buffers[name]) or old in recorder.fakes.written)
+            ),
         )
 
     def _enter(self, name: str, unit: nn.Module, args: Any, kwargs: Any) -> None:
@@ -212,6 +221,10 @@ class _Run:
         """From here on the gradient is the backend's."""
         parameter.grad = None
         self._recorder.note(Moment.GRADIENT, name)
+
+
+def _dense_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return [(name, b) for name, b in module.named_buffers() if b.layout == torch.strided]
 
 
 def _on_gradient(nest: Any, call: Callable[[], None]) -> None:
