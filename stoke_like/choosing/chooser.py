@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from stoke_like import units
 from stoke_like.choosing import refusals
-from stoke_like.choosing.consensus import largest
+from stoke_like.choosing.consensus import first_found, largest
+from stoke_like.choosing.example import rejection
 from stoke_like.choosing.judge import Judge, Option
 from stoke_like.choosing.limit import Limit, device_memory
 from stoke_like.choosing.search import Search
@@ -62,6 +63,8 @@ class Chooser:
                 "a number as batch_size_per_device."
             )
         search = Search(self._asked, self._limit, self._judge)
+        if search.untraced:
+            self._check_example(search.untraced)
         chosen = search.best() if open_choices.chooses(self._asked) else search.first_choice()
         if chosen is None:
             raise StokeError(self._nothing_fits(search))
@@ -75,6 +78,12 @@ class Chooser:
             if message not in self._status.warnings:
                 warn_the_script(message)
         return status
+
+    def _check_example(self, untraced: str) -> None:
+        batch = self._work.example_batch
+        own = None if batch is None else rejection(self._work.module, batch, untraced)
+        if message := first_found(self._world, own):
+            raise StokeError(message)
 
     def _nothing_fits(self, search: Search) -> str:
         smallest, limit = search.smallest(), self._limit
@@ -123,6 +132,8 @@ class Chooser:
         memory = f"about {units.size(chosen.peak)} of {units.size(self._limit.size)} a rank"
         if search.untraced:
             memory += f", by a formula without the activations: {search.untraced}"
+        if chosen.estimate.has_guessed:
+            memory += ", for the larger way where the model branches on its values"
         if not open_choices.chooses(self._asked):
             return {"MEMORY": memory}
         first, reason = search.first_choice(), "it is predicted to be the fastest, and it fits"

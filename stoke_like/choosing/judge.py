@@ -1,5 +1,7 @@
 """What is known of a set-up without running it, made the same on all ranks."""
 
+from typing import Any
+
 import attrs
 from torch import nn
 from torch.optim import Optimizer
@@ -70,13 +72,14 @@ class Judge:
             own = self._estimator.estimate(candidate)
         except StokeError as error:
             own, failure = Estimate(peak=0, parts={}, sent=0), error
-        flags = [failure is not None, not own.is_traced, bool(own.written_buffers)]
-        *figures, fails, untraced, writes = largest(
+        flags = [failure is not None, not own.is_traced, bool(own.written_buffers), own.has_guessed]
+        *figures, fails, untraced, writes, guesses = largest(
             world, [*(getattr(own, name) for name in _FIGURES), *flags]
         )
         if fails:
             raise StokeError(first_found(world, failure and str(failure))) from failure
-        agreed = attrs.evolve(own, **dict(zip(_FIGURES, map(int, figures), strict=True)))  # type: ignore[arg-type]
+        largest_figures: dict[str, Any] = dict(zip(_FIGURES, map(int, figures), strict=True))
+        agreed = attrs.evolve(own, **largest_figures, has_guessed=bool(guesses))
         if untraced:
             agreed = attrs.evolve(agreed, untraced=first_found(world, own.untraced))
         if writes:

@@ -32,7 +32,7 @@ class Rates:
 #: the data sheet of an A100 with a fast network.
 RATES = {
     "cpu": Rates(
-        flops=6e10, flops_in_16_bits=6e10, memory=1e10, network=8e8, kernel=1e-5, collective=5e-4
+        flops=6e10, flops_in_16_bits=6e10, memory=1e10, network=1e9, kernel=2e-5, collective=1e-3
     ),
     "cuda": Rates(
         flops=2e13, flops_in_16_bits=2e14, memory=1e12, network=2e10, kernel=1e-5, collective=3e-5
@@ -54,21 +54,22 @@ class Habits:
 _HABITS = {
     "single": Habits(0),
     "ddp": Habits(4, 0, 1e-5),
-    "horovod": Habits(8, 1e-5, 1e-4),
-    "deepspeed-zero0": Habits(8, 2e-5, 1e-4),
-    "fairscale-oss": Habits(4, 0, 1e-4),
-    "deepspeed-zero1": Habits(12, 5e-5, 2e-4),
-    "fairscale-sddp": Habits(4, 2e-5, 2e-4),
-    "deepspeed-zero2": Habits(12, 2e-4, 2e-4),
-    "fsdp2": Habits(12, 1e-4, 1e-4),
-    "fairscale-fsdp": Habits(16, 1e-4, 1e-4),
-    "deepspeed-zero3": Habits(16, 1e-3, 2e-4),
+    "horovod": Habits(14, 1e-5, 1e-4),
+    "deepspeed-zero0": Habits(8, 5e-5, 5e-5),
+    "fairscale-oss": Habits(4, 0, 2e-4),
+    "deepspeed-zero1": Habits(20, 1e-4, 1e-4),
+    "fairscale-sddp": Habits(4, 1e-5, 2e-4),
+    "deepspeed-zero2": Habits(20, 2e-4, 1e-4),
+    "fsdp2": Habits(18, 2e-4, 1e-4),
+    "fairscale-fsdp": Habits(38, 1e-4, 1e-4),
+    "deepspeed-zero3": Habits(20, 2e-3, 2e-4),
 }
-_UNKNOWN_HABITS = Habits(16, 1e-3, 2e-4)
+_UNKNOWN_HABITS = _HABITS["deepspeed-zero3"]
 #: The bytes that a step such as AdamW's, with clipping, reads and writes for each element.
 _STEP_BYTES = 40
-#: Selective checkpointing looks at each kernel in Python, which takes as long as so many kernels.
-_SELECTING = 3
+#: Checkpointing handles each saved tensor in Python, and the selective kind also each kernel. These
+#: are factors on the time of a kernel's launch.
+_CHECKPOINTING, _SELECTING = 2, 3
 #: The bytes a second between a GPU and its host, and that the host's optimizer gets through.
 _OFFLOAD_RATE = 2e10
 
@@ -105,9 +106,9 @@ class Speed:
     def _micro_batch(self, candidate: Candidate, estimate: Estimate) -> float:
         rates = self.rates
         flops = rates.flops_in_16_bits if PRECISIONS[candidate.precision].mixed else rates.flops
-        kernels = estimate.operations * (
-            _SELECTING if candidate.checkpointing == "selective" else 1
-        )
+        kernels = estimate.operations
+        if candidate.checkpointing:
+            kernels *= _SELECTING if candidate.checkpointing == "selective" else _CHECKPOINTING
         # Each micro-batch after the first reads the gradients so far, and adds its own.
         adding = 12 * self.elements / candidate.tensor * (1 - 1 / candidate.grad_accum)
         return (
