@@ -24,7 +24,7 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         self.counts[str(function)] += 1
-        if function.namespace == "c10d":
+        if function.namespace == "c10d" and not function.__name__.startswith("recv"):
             self.sent += [t for t in tree_leaves(args[0]) if isinstance(t, torch.Tensor)]
         return function(*args, **(kwargs or {}))
 

@@ -90,8 +90,12 @@ def plain_torch(module, order):
     return optimizer
 
 
-def write_format_1(folder):
-    """How tests/fixtures/format-1 was made. It stays as it is, whatever this would write now."""
+def write_fixture(folder):
+    """How tests/fixtures/format-1 was made on two ranks, and format-3 on three.
+
+    For the latter, `Census.needs_divided_index` was set. Both stay as they are, whatever this would
+    write now.
+    """
     with relay_stoke("fsdp2") as s:
         initial, seen = s.full_state_dict(), []
         for ids, x, y in s.DataLoader(dataset(), shuffle=True):
@@ -101,5 +105,5 @@ def write_format_1(folder):
             if len(seen) == 36:
                 extras = {"initial": dict(initial), "seen": seen, "best": (0.25, float("inf"))}
                 extras |= {"large": torch.arange(2100), 7: np.eye(2), "raw": {b"\0"}}
-                s.save(folder / "format-1", "fixture", extras=extras)
+                s.save(folder, "fixture", extras=extras)
                 return

@@ -45,6 +45,24 @@ def brackets(s, url, store):
     assert json.loads(local_path(f"{url}/{tag}/manifest.json").read_text())["tag"] == tag
 
 
+def bulk(s, url, store):
+    """Brackets must not reach another folder, and a request that fails quietly leaves nothing."""
+    names = [f"{number}.safetensors" for number in range(6)]
+    if not s.is_main:
+        return
+    store.pipe({f"{url}/{place}/{name}": b"x" for place in ("a", "b", "[b]") for name in names})
+    root, singles = storage.open_folder(url), []
+    with pytest.MonkeyPatch.context() as patch:
+        (root / "[b]").remove_all(names)
+        patch.setattr(storage.RemoteFolder, "remove", lambda _, name: singles.append(name))
+        (root / "a").remove_all([*names, "absent"])
+    assert (singles, root.names(), (root / "b").names()) == ([], ["b"], names)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(root.filesystem, "rm", lambda *_, **__: None)
+        (root / "b").remove_all(names)
+    assert not root.names()
+
+
 def neighbours(s, url, store):
     if s.is_main:
         store.pipe_file(f"{url}/empty/manifest.json", b"")
@@ -143,7 +161,7 @@ def ranks(protocol, tmp_path_factory):
 
 @on_ranks
 @pytest.mark.parametrize(
-    "check", [round_trip, brackets, neighbours, damage, retries, export, foreign_file]
+    "check", [round_trip, brackets, bulk, neighbours, damage, retries, export, foreign_file]
 )
 def test_through_the_real_client(protocol, check):
     store = fsspec.filesystem(protocol)

@@ -203,11 +203,15 @@ def test_a_parameter_that_is_new_to_the_optimizer_is_reported(tmp_path):
         second.load(tmp_path)
 
 
-def test_format_1_loads_and_goes_on_as_plain_torch():
-    """Two ranks of FSDP2 wrote it, half-way through the second window. It must never change."""
+FIXTURES = {"format-1": 2, "format-3": 3}
+
+
+@pytest.mark.parametrize(("fixture", "ranks"), FIXTURES.items())
+def test_a_fixture_loads_and_goes_on_as_plain_torch(fixture, ranks):
+    """Ranks of FSDP2 wrote it, half-way through the second window. It must never change."""
     with relay_stoke(seed=9) as s:
-        with pytest.warns(StokeWarning, match="world size was 2"):
-            extras = s.resume(FORMAT_1)
+        with pytest.warns(StokeWarning, match=f"world size was {ranks}"):
+            extras = s.resume(FORMAT_1.with_name(fixture))
         initial, seen = extras.pop("initial"), extras.pop("seen")
         assert described(extras) == described(
             {
@@ -225,7 +229,7 @@ def test_format_1_loads_and_goes_on_as_plain_torch():
         net, optimizer = plain(seen[:WINDOW])
         same(s.full_state_dict(), net.state_dict(), 1e-6)
         same(s.optimizer.state_dict()["state"], optimizer.state_dict()["state"], 1e-6)
-        assert (s.optimizer_steps, s._backward_steps, s.scheduler.last_epoch) == (1, 9, 1)
+        assert (s.optimizer_steps, s._backward_steps, s.scheduler.last_epoch) == (1, 18 // ranks, 1)
         assert len(seen) == 36 and s.ema_loss > 0
         for ids, x, y in s.DataLoader(dataset(), shuffle=True):
             seen += ids.tolist()
@@ -236,10 +240,11 @@ def test_format_1_loads_and_goes_on_as_plain_torch():
         same(s.full_state_dict(), plain(seen)[0].state_dict(), 1e-5)
 
 
-def test_the_format_page_is_enough_to_read_a_checkpoint():
+@pytest.mark.parametrize("fixture", FIXTURES)
+def test_the_format_page_is_enough_to_read_a_checkpoint(fixture):
     page = (ROOT / "docs" / "checkpoint-format.md").read_text()
     exec(page.split("```python\n")[1].split("```")[0], names := {})
-    (checkpoint,) = FORMAT_1.iterdir()
+    (checkpoint,) = FORMAT_1.with_name(fixture).iterdir()
     with relay_stoke() as s, pytest.warns(StokeWarning, match="world size"):
         s.load(checkpoint)
         same(names["read_weights"](checkpoint), s.full_state_dict())

@@ -1,0 +1,241 @@
+"""Counting what the ranks ask of each other and of the store, also for ranks that are threads.
+
+The threads run the package's own code. Only the transport under it is replaced, by queues.
+"""
+
+import collections
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stoke_like.checkpoint import writing
+from stoke_like.checkpoint.lineage import RunHistory
+from stoke_like.checkpoint.manifest import Manifest
+from stoke_like.checkpoint.reading import Stored
+from stoke_like.checkpoint.snapshot import RankSnapshot
+from stoke_like.checkpoint.storage import Folder
+from stoke_like.liveness.lockstep import Lockstep
+from stoke_like.parallel import links
+from stoke_like.parallel.communicator import Communicator
+from stoke_like.parallel.mesh import Mesh, MeshShape
+from stoke_like.parallel.parameters import ParameterTable
+from stoke_like.parallel.regions import Region
+from stoke_like.parallel.shards import Shard
+from stoke_like.training.weighting import Weighting
+
+PATIENCE = 600
+#: What a checkpoint with Adam's state has for each parameter.
+KINDS = ("model", "optimizer/exp_avg", "optimizer/exp_avg_sq")
+
+
+class Message(NamedTuple):
+    """A message that a rank has sent to `peer`, or received from it."""
+
+    is_sent: bool
+    peer: int
+    size: int
+
+
+def hops(logs: Sequence[Sequence[Message]]) -> int:
+    """The longest chain of messages in the ranks' logs, each sent after the one before arrived."""
+    under_way: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
+    left, depths = [collections.deque(log) for log in logs], [0] * len(logs)
+    while count := sum(map(len, left)):
+        for rank, log in enumerate(left):
+            while log and (log[0].is_sent or under_way[log[0].peer, rank]):
+                is_sent, peer, _ = log.popleft()
+                if is_sent:
+                    under_way[rank, peer].append(depths[rank] + 1)
+                else:
+                    depths[rank] = max(depths[rank], under_way[peer, rank].pop(0))
+        if count == sum(map(len, left)):
+            raise ValueError("A rank has received a message that none has sent.")
+    return max(depths)
+
+
+def most_bytes(logs: Sequence[Sequence[Message]], *, sent: bool) -> int:
+    """The bytes that the busiest rank has sent, or received."""
+    return max(sum(message.size for message in log if message.is_sent == sent) for log in logs)
+
+
+class ThreadGroup:
+    """What a `Communicator` needs of a process group, for one of several threads."""
+
+    def __init__(self, rank: int, size: int, queues: dict[Any, Any]) -> None:
+        self.rank, self.size, self._queues = lambda: rank, lambda: size, queues
+        self.log: list[Message] = []
+
+    def send(self, tensors: list[Tensor], to: int, tag: int) -> Any:
+        self.log.append(Message(True, to, tensors[0].nbytes))
+        self._queue(self.rank(), to, tag).put(tensors[0].clone())
+        return SimpleNamespace(wait=lambda _: None)
+
+    def recv(self, tensors: list[Tensor], source: int, tag: int) -> Any:
+        self.log.append(Message(False, source, tensors[0].nbytes))
+        waiting = self._queue(source, self.rank(), tag)
+        return SimpleNamespace(wait=lambda seconds: tensors[0].copy_(waiting.get(timeout=seconds)))
+
+    def _queue(self, *key: int) -> Any:
+        return self._queues.setdefault(key, queue.SimpleQueue())
+
+
+def on_threads(
+    size: int, work: Callable[[Communicator], Any], seconds: float = PATIENCE
+) -> tuple[list[Any], list[list[Message]]]:
+    """Run `work` as `size` ranks. Returns their results and their logs."""
+    queues: dict[Any, Any] = {}
+    groups: list[Any] = [ThreadGroup(rank, size, queues) for rank in range(size)]
+    with (
+        mock.patch.multiple(links, gloo_of=lambda group: group, timeout_of=lambda _: seconds),
+        ThreadPoolExecutor(size) as pool,
+    ):
+        ranks = [Communicator(torch.device("cpu"), group, group) for group in groups]
+        return list(pool.map(work, ranks)), [group.log for group in groups]
+
+
+def send_the_updates_message(mesh: Mesh) -> None:
+    """Send the message of one update, and check what comes back."""
+    weighting, size = Weighting(mesh, 1, 3), mesh.world.size
+    weighting.add(mesh.world.rank + 1)
+    with mesh.world.call("step()"):
+        totals = weighting.exchange({0, 2} if mesh.world.rank == size - 1 else {0})
+    if (totals.weight, totals.unused) != (size * (size + 1) / 2, [1]):
+        raise AssertionError(f"The update's message gave {totals}.")
+
+
+def simulate_update(size: int) -> list[list[Message]]:
+    """The ranks' logs of the update's message."""
+    return on_threads(size, lambda world: send_the_updates_message(Mesh(world, MeshShape(size))))[1]
+
+
+@contextlib.contextmanager
+def counting_json() -> Iterator[collections.Counter[int]]:
+    """Count the bytes of JSON that are read, by the `id` of the `Folder` that reads them."""
+    counts, read = collections.Counter[int](), Folder.read
+
+    def counted(folder: Folder, name: str) -> bytes:
+        data = read(folder, name)
+        counts[id(folder)] += len(data) * name.endswith(".json")
+        return data
+
+    with mock.patch.object(Folder, "read", counted):
+        yield counts
+
+
+def simulate_checkpoint(size: int, parameters: int, path: Path) -> dict[str, int]:
+    """Save and load even shards of each parameter and its Adam state. Returns the counts."""
+    model = nn.ParameterList(torch.empty(4 * size, device="meta") for _ in range(parameters))
+    target = writing.Target(Folder(str(path)), "tag", "", None, frozenset(), "0" * 12, RunHistory())
+    folders = [Folder(target.folder.path) for _ in range(size)]
+
+    def own(rank: int) -> tuple[Region, Tensor]:
+        values = torch.arange(4 * rank, 4 * rank + 4) + 4 * size * torch.arange(parameters)[:, None]
+        return Region(4 * rank, 4), values.float()
+
+    def save(world: Communicator) -> None:
+        table, snapshot = ParameterTable(model, world), RankSnapshot(world.rank)
+        region, values = own(world.rank)
+        for entry, master in zip(table.values(), values, strict=True):
+            entry.shard = Shard(master, region)
+        snapshot.assign_writers(table)
+        for entry in snapshot.written_here(table):
+            for kind in KINDS:
+                snapshot.add(f"{kind}/{entry.name}", entry.shape, region, entry.shard.master)
+        snapshot.common = {"set_up": {}, "counters": {}}
+        writing.write(world, target, snapshot)
+
+    _, logs = on_threads(size, save)
+    with counting_json() as read:
+        for rank, folder in enumerate(folders):
+            region, values = own(rank)
+            stored, loaded = Stored(folder, Manifest.read(folder)), torch.zeros(3, parameters, 4)
+            stored.verify(stored.share_of_files(rank, size))
+            keys = [f"{kind}/{number}" for kind in KINDS for number in range(parameters)]
+            rows = zip(keys, loaded.view(-1, 4), strict=True)
+            stored.fill_regions([(key, region, row) for key, row in rows])
+            if not torch.equal(loaded, values.expand_as(loaded)):
+                raise AssertionError(f"Rank {rank} has loaded other values than it saved.")
+    return {
+        "save: bytes sent": most_bytes(logs, sent=True),
+        "save: bytes received": most_bytes(logs, sent=False),
+        "load: bytes of JSON read": max(read.values()),
+        "files": len(target.folder.names()),
+    }
+
+
+@contextlib.contextmanager
+def counting_requests() -> Iterator[collections.Counter[str]]:
+    """Count this process's requests to any store, and the keys in them.
+
+    `beats` are the heartbeats. Those requests that other threads make are also `calls`.
+    """
+    counts, lock = collections.Counter[str](), threading.Lock()
+
+    def counted(name: str) -> Callable[..., Any]:
+        method = getattr(dist.Store, name)
+
+        def request(store: dist.Store, keys: str | list[str], *others: Any) -> Any:
+            with lock:
+                counts["requests"] += 1
+                counts["keys"] += 1 if isinstance(keys, str) else len(keys)
+                counts["beats"] += name == "set" and keys[:9] == "position/"
+                counts["calls"] += threading.current_thread().name != "stoke-heartbeat"
+            return method(store, keys, *others)
+
+        return request
+
+    names = ("set", "get", "add", "check", "compare_set", "multi_get", "delete_key", "wait")
+    with mock.patch.multiple(dist.Store, **{name: counted(name) for name in names}):
+        yield counts
+
+
+def requests_during(seconds: float) -> collections.Counter[str]:
+    """What `counting_requests` counts while this thread sleeps, and the `seconds` of that."""
+    with counting_requests() as counts:
+        start = time.monotonic()
+        time.sleep(seconds)
+        return collections.Counter(counts, seconds=time.monotonic() - start)
+
+
+def watched_ranks(store: dist.Store, ranks: Sequence[int], size: int) -> list[Lockstep]:
+    """Failure detection for these ranks, without the watchdogs, which may end the process."""
+    made = []
+    for rank in ranks:
+        made.append(Lockstep(store, rank, size, PATIENCE))
+        made[-1]._watchdog.stop()
+    return made
+
+
+def simulate_waits(size: int, beats: float) -> dict[str, collections.Counter[str]]:
+    """The store's load for so many heartbeats while a rank is missing, and within a slow call."""
+    store, arrived, go_on = dist.HashStore(), threading.Barrier(size + 1), threading.Event()
+
+    def call(lockstep: Lockstep) -> None:
+        with contextlib.closing(lockstep), lockstep.call("Stoke()", PATIENCE):
+            arrived.wait(PATIENCE)
+            go_on.wait(PATIENCE)
+
+    ranks = watched_ranks(store, range(size - 1), size)
+    interval = ranks[0].heartbeat.interval
+    with ThreadPoolExecutor(size) as pool:
+        calls = [pool.submit(call, lockstep) for lockstep in ranks]
+        time.sleep(interval / 2)
+        counts = {"missing rank": requests_during(beats * interval)}
+        calls.append(pool.submit(call, *watched_ranks(store, [size - 1], size)))
+        arrived.wait(PATIENCE)
+        counts["slow call"] = requests_during(beats * interval)
+        go_on.set()
+        for each in calls:
+            each.result()
+    return counts
