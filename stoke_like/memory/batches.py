@@ -1,5 +1,8 @@
 """The example batch at another size, and the loss that a script is taken to compute from it."""
 
+import contextlib
+import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stoke_like.memory.fakes import Untraceable
+from stoke_like.memory.fakes import SMALL, Untraceable
 from stoke_like.memory.recorder import Recorder
 from stoke_like.runtime.nests import map_tensors, parts_of, tensors_in
 
@@ -39,8 +42,11 @@ def resized(batch: Batch, size: int | None, recorder: Recorder, *, strictly: boo
         shape, rows = list(tensor.shape), len(tensor) if tensor.ndim else 0
         if size is not None and rows and (rows == samples if strictly else rows % samples == 0):
             shape[0] = rows // samples * size
-        if tensor.is_meta:
-            return recorder.count(recorder.fakes.empty(shape, tensor.dtype, device))
+        # Few branches depend on the values of images or features.
+        is_bulk = tensor.is_floating_point() and tensor.ndim > 2 and math.prod(shape) > SMALL
+        if tensor.is_meta or is_bulk:
+            empty = recorder.count(recorder.fakes.empty(shape, tensor.dtype, device))
+            return empty.requires_grad_(tensor.requires_grad)
         values = tensor.detach().to(device, copy=True)
         if shape != list(tensor.shape):
             values = values[torch.arange(shape[0], device=device) % rows]
@@ -51,10 +57,17 @@ def resized(batch: Batch, size: int | None, recorder: Recorder, *, strictly: boo
             return item
         return [item[index % samples] for index in range(size)]
 
-    copy = map_tensors(copied, batch)
-    if isinstance(copy, Mapping):
-        return {key: repeated(item) for key, item in copy.items()}
-    return tuple(map(repeated, copy))
+    own = map_tensors(copied, batch, _private)
+    if isinstance(own, Mapping):
+        return {key: repeated(item) for key, item in own.items()}
+    return tuple(map(repeated, own))
+
+
+def _private(argument: Any) -> Any:
+    """A copy of an argument that the model may write to, such as a cache of keys and values."""
+    with contextlib.suppress(Exception):
+        return argument if callable(argument) else copy.deepcopy(argument)
+    return argument
 
 
 def assumed_loss(output: Any, function: Any) -> tuple[Tensor, Tensor | None]:

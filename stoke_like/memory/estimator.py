@@ -62,7 +62,7 @@ class Estimator:
         self._traces: dict[Pass, Trace | str] = {}
 
     def estimate(self, candidate: Candidate) -> Estimate:
-        """Return what `candidate` costs. Raises the `StokeError` of one that the model rules out."""
+        """Return what `candidate` costs, or raise the `StokeError` that its set-up would."""
         division = self._division_for(candidate)
         inventory = self._inventory_for(candidate, division)
         schedule, sent = schedule_of(candidate.backend, inventory), round(inventory.cost.sent)

@@ -20,8 +20,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
-# Bytes: the largest result that is really computed. Few branches depend on a matrix of floats.
-_LARGEST_KNOWN, _LARGEST_KNOWN_MATRIX = 2**24, 2**18
+#: The most bytes of real tensors at a time. A table that the model puts into a global cache has to
+#: be real, or training would find a fake there.
+_ROOM = 2**27
+#: Bytes. A result of this size is computed without a look at the room.
+SMALL = 2**16
 _MOST_GUESSES = 10_000
 _SELECTIONS = (aten.topk, aten.sort, aten.argmax, aten.argmin)
 
@@ -66,7 +69,7 @@ class Fakes:
         self.written.update(t.untyped_storage() for t in written if t.layout == torch.strided)
         if not is_random and all(map(self._is_known, tensors)):
             is_ours = all(tensor.untyped_storage() in self._own for tensor in written)
-            if is_ours and (written or self._is_small(func, args, kwargs)):
+            if is_ours and (written or self._has_room_for(func, args, kwargs)):
                 return self._keep(func(*args, **kwargs))
         result = self._without_values(func, args, kwargs)
         self._stale.update(t.untyped_storage() for t in written if not isinstance(t, FakeTensor))
@@ -75,12 +78,16 @@ class Fakes:
     def _is_known(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, FakeTensor) and tensor.untyped_storage() not in self._stale
 
-    def _is_small(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    def _has_room_for(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         if func is aten.index.Tensor:
             args = (args[0], self._without_masks(args[1]))
         elif {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(func.tags):
             return True
-        return all(map(_is_small, tensors_among(self._faked(func, args, kwargs))))
+        return self._fits(self._faked(func, args, kwargs))
+
+    def _fits(self, result: Any) -> bool:
+        size = sum(tensor.nbytes for tensor in tensors_among(result))
+        return size <= SMALL or size + sum(storage.nbytes() for storage in self._own) <= _ROOM
 
     def _keep(self, result: Any) -> Any:
         self._own.update(tensor.untyped_storage() for tensor in tensors_among(result))
@@ -136,7 +143,7 @@ class Fakes:
     def _spread(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         """`result` with real indices, which name each of the choices in turn."""
         indices = result if isinstance(result, Tensor) else result[1]
-        if not _is_small(indices) or not args[0].ndim:
+        if not self._fits(indices) or not args[0].ndim:
             return result
         dim = _arguments(func, args, kwargs)["dim"]
         choices = args[0].numel() if dim is None else args[0].shape[dim]
@@ -168,11 +175,6 @@ def _as_fake(tensor: Tensor) -> Tensor:
         return tensor
     shape, strides = tensor.shape, tensor.stride()
     return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
-
-
-def _is_small(tensor: Tensor) -> bool:
-    is_matrix = tensor.ndim > 1 and (tensor.is_floating_point() or tensor.is_complex())
-    return tensor.nbytes <= (_LARGEST_KNOWN_MATRIX if is_matrix else _LARGEST_KNOWN)
 
 
 def _is_on_meta(tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:

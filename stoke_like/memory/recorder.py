@@ -145,7 +145,7 @@ def _bytes_touched(tensor: Tensor) -> int:
 
 
 def _workspace(func: Any, args: Any, outputs: list[Tensor]) -> int:
-    """The bytes that a kernel takes only while it runs: a convolution's copies in its own layout."""
+    """The bytes that a kernel takes while it runs: a convolution's copies in its own layout."""
     if func is aten.convolution.default:
         return int(args[1].nbytes + max(args[0].nbytes, outputs[0].nbytes))
     if func is aten.convolution_backward.default:

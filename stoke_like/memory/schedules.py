@@ -4,6 +4,7 @@ These follow the code in `backends` and in the libraries. tests/system/test_esti
 to real runs.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 
 import attrs
@@ -51,6 +52,8 @@ class Schedule:
         self.held["parameters"] = self.cost.parameters + inventory.buffers
         self.held["optimizer"] = self.cost.optimizer
         self.held["buckets"] = self.cost.buckets
+        if inventory.job.gradient_as_bucket_view:
+            self.held["gradients"] = self.cost.gradients
         self.is_first = self.is_last = True
         self._peak = dict.fromkeys(PARTS, 0.0)
 
@@ -120,7 +123,7 @@ class Schedule:
             self.look(temporaries=self.cost.in_update + self._of_the_step())
 
     def _of_the_step(self) -> float:
-        share = self.cost.stepped / self.job.model.trainable
+        share = self.cost.stepped / max(self.job.model.trainable, 1)
         return self.inventory.step.temporaries_of(share, whole_tensors=self.steps_whole_tensors)
 
 
@@ -139,17 +142,35 @@ class _ByFormula(Schedule):
         super().update()
 
 
-class _Zero2(Schedule):
-    """Each gradient is copied into a bucket, which is flattened once more to be reduced."""
+class _Zero1(Schedule):
+    """The new weights are gathered into the flat model, which Gloo does through a copy."""
+
+    def update(self) -> None:
+        super().update()
+        self._gather_weights()
+
+    def _gather_weights(self) -> None:
+        self.held["gradients"] = 0
+        whole = self.job.weight_bytes * self.job.model.trainable
+        self.look(temporaries=whole * self.inventory.on_cpu)
+
+
+class _Zero2(_Zero1):
+    """Each gradient is copied into a bucket, which is flattened once more to be reduced.
+
+    From there it goes to a partition, of which each backward makes a new one.
+    """
 
     def __init__(self, inventory: Inventory) -> None:
         super().__init__(inventory)
         self._bucket, self._filled = self.job.weight_bytes * self.job.zero_bucket, 0
+        sizes = list(inventory.trained.values())
+        self._partition = self.job.weight_bytes * _largest_partition(sizes, self.job.ranks)
 
     def take_gradient(self, name: str) -> None:
         size = self.job.weight_bytes * self.inventory.trained[name]
         self.held["buckets"] = self._bucket
-        if self._filled + size > self._bucket:
+        if self._filled and self._filled + size > self._bucket:
             self._reduce(beside=size)
         self.look(gradients=size)
         # One that is larger than the bucket waits where it is.
@@ -159,12 +180,37 @@ class _Zero2(Schedule):
     def end_backward(self, unit: str) -> None:
         if not unit:
             self._reduce(beside=0)
-            self.held["buckets"] = 0
+            self.held["buckets"], self.held["gradients"] = 0, self._partition
 
     def _reduce(self, beside: int) -> None:
-        self.held["gradients"] = self.cost.gradients
         self.look(gradients=beside, temporaries=self._filled)
+        before = self.held["gradients"]
+        self.held["gradients"] = self._partition * (1 if self.is_first else 2)
+        # Whether Gloo's thread has let go of the message by now is a race, so half is counted.
+        new = self.held["gradients"] - before
+        late = max(0, self._filled - new / 2) if self.inventory.on_cpu else 0
+        self.look(gradients=beside, temporaries=late)
         self.held["temporaries"] = self._filled = 0
+
+    def update(self) -> None:
+        if self.job.whole_elements or self.job.half_model or self.inventory.offloaded:
+            super().update()
+            return
+        # The partition is flattened, and is freed before the optimizer steps.
+        self.look(temporaries=self.cost.in_update)
+        self.held["gradients"] = self.cost.gradients
+        self.look(temporaries=self._of_the_step())
+        self._gather_weights()
+
+
+def _largest_partition(sizes: list[int], ranks: int) -> int:
+    """The most elements in the tensors of which one rank's span of the flat model has a part."""
+    span, start = max(-(-sum(sizes) // ranks), 1), 0
+    held: Counter[int] = Counter()
+    for size in sizes:
+        held.update(dict.fromkeys(range(start // span, (start + size - 1) // span + 1), size))
+        start += size
+    return max(held.values(), default=0)
 
 
 class _FSDP2(Schedule):
@@ -284,7 +330,11 @@ class _FSDP2(Schedule):
         self._sharded[unit] = size / self.job.shards
 
 
-_SCHEDULES: dict[str, type[Schedule]] = {"fsdp2": _FSDP2, "deepspeed-zero2": _Zero2}
+_SCHEDULES: dict[str, type[Schedule]] = {
+    "fsdp2": _FSDP2,
+    "deepspeed-zero1": _Zero1,
+    "deepspeed-zero2": _Zero2,
+}
 
 
 def schedule_of(backend: str, inventory: Inventory) -> Schedule:

@@ -1,19 +1,19 @@
 """One micro-batch of a copy of the model, on fake tensors: when it holds how much."""
 
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
 import attrs
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from stoke_like.catalog import PRECISIONS
+from stoke_like.configs import ApexConfig
 from stoke_like.cutting.twins import Blueprint
-from stoke_like.errors import StokeError
 from stoke_like.memory.batches import Batch, assumed_loss, resized
 from stoke_like.memory.candidate import Checkpointing
 from stoke_like.memory.fakes import Fakes, Untraceable
@@ -24,6 +24,7 @@ from stoke_like.model.precision import Precision
 from stoke_like.model.widening import Widening
 from stoke_like.runtime.nests import tensors_in
 from stoke_like.runtime.torch_internals import in_any_backward
+from stoke_like.status import StokeStatus
 
 
 @attrs.frozen(kw_only=True)
@@ -82,15 +83,27 @@ def trace(module: nn.Module, batch: Batch, loss: Any, device: torch.device, what
                 break
         if traces:
             return max(traces, key=lambda found: max(event.peak for event in found.events))
-    raise as_untraceable(failures[0])
+    raise _as_untraceable(failures[0])
 
 
-def as_untraceable(error: Exception) -> Untraceable:
+def _as_untraceable(error: Exception) -> Untraceable:
     """Any error of a trace as one whose text is a clause."""
     if isinstance(error, Untraceable):
         return error
     text = str(error).strip().partition("\n")[0].rstrip(".")
     return Untraceable(f"on fake tensors it raises {type(error).__name__}: {text}")
+
+
+def _status_for(what: Pass) -> StokeStatus:
+    """The few settings that the steps of the set-up read. A real status needs a whole request."""
+    settings = types.SimpleNamespace(
+        precision=what.precision,
+        is_fp16_apex=PRECISIONS[what.precision].apex,
+        apex_config=ApexConfig(),
+        shards_parameters=what.is_gathered,
+        compile=None,
+    )
+    return cast(StokeStatus, settings)
 
 
 class _Run:
@@ -100,19 +113,15 @@ class _Run:
         self._what, self._recorder = what, recorder
         #: The unit whose backward has begun last.
         self._in_backward = ""
-        info, device = PRECISIONS[what.precision], recorder.device
-        self._precision = Precision(
-            device.type, info.dtype if info.mixed else None, info.half_model
-        )
+        self._widening, device = Widening(module, PRECISIONS[what.precision]), recorder.device
+        status = _status_for(what)
+        self._precision = Precision.of(status, device, self._widening.old_types)
         try:
             self._twin = twin = self._copy_of(module)
-        except StokeError:
-            raise
         except Exception as error:
-            raise as_untraceable(error) from None
+            raise _as_untraceable(error) from None
         if what.chunked_loss:
-            status = types.SimpleNamespace(compile=None, shards_parameters=what.is_gathered)
-            chunk_losses(twin, cast(Any, status), undo)
+            chunk_losses(twin, status, undo)
         self._precision.prepare_layers(twin, undo, compiled=False)
         if what.checkpointing:
             checkpoint_activations(twin, what.checkpointing, device, undo)
@@ -129,12 +138,11 @@ class _Run:
     def _copy_of(self, module: nn.Module) -> nn.Module:
         """The model with fake parameters in the types of the forward, and without its hooks."""
         recorder, what, low = self._recorder, self._what, self._precision.low
-        widening = Widening(module, PRECISIONS[what.precision])
         is_low = low is not None and (what.is_gathered or self._precision.half_model)
         shapes, device = dict(what.pieces), recorder.device
 
         def type_of(tensor: Tensor) -> torch.dtype:
-            return torch.float32 if id(tensor) in widening.chosen else tensor.dtype
+            return torch.float32 if id(tensor) in self._widening.chosen else tensor.dtype
 
         def buffer(tensor: Tensor) -> Tensor:
             if tensor.is_meta or type(tensor) is not Tensor:
@@ -188,13 +196,14 @@ class _Run:
             operations=recorder.operations,
             moved=recorder.moved,
             has_guessed=recorder.fakes.guesses > 0,
-            written_buffers=tuple(
-                name
-                for name, b in _dense_buffers(self._twin)
-                if name in buffers
-                and (b.untyped_storage() is not (old := buffers[name]) or old in recorder.fakes.written)
-            ),
+            written_buffers=tuple(self._written_since(buffers)),
         )
+
+    def _written_since(self, before: Mapping[str, UntypedStorage]) -> Iterator[str]:
+        for name, buffer in _dense_buffers(self._twin):
+            now = buffer.untyped_storage()
+            if now is not before.get(name, now) or now in self._recorder.fakes.written:
+                yield name
 
     def _enter(self, name: str, unit: nn.Module, args: Any, kwargs: Any) -> None:
         self._recorder.share = 1 / self._what.context

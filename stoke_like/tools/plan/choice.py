@@ -1,14 +1,23 @@
 """The figures of all backends side by side, and the one to take."""
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from stoke_like.catalog import BACKENDS, PRECISIONS, BackendInfo
+from stoke_like.errors import StokeError
+from stoke_like.memory.candidate import Checkpointing, Estimate
 from stoke_like.memory.costs import COSTS, cost_of, ideal_bytes
 from stoke_like.memory.job import Job
 
+#: From a backend, its job and the checkpointing to an estimate with activations.
+Tracer = Callable[[str, Job, Checkpointing], Estimate]
+#: The kinds of checkpointing, by their keys in the JSON output.
+CHECKPOINTING: dict[str, Checkpointing] = {"selective": "selective", "full": True}
 
-def plan(job: Job, memory: float | None) -> dict[str, dict[str, Any]]:
+
+def plan(job: Job, memory: float | None, tracer: Tracer | None = None) -> dict[str, dict[str, Any]]:
     """Return a row for each backend that can run the job, the least sharded first.
 
     The recommended one is the least sharded that fits in `memory` bytes. Among equals, it is one
@@ -16,7 +25,12 @@ def plan(job: Job, memory: float | None) -> dict[str, dict[str, Any]]:
     one with the smallest peak.
     """
     names = sorted(dict.fromkeys([*COSTS, *BACKENDS]), key=lambda name: BACKENDS[name].stage)
-    rows = {name: _row(name, job, memory) for name in names if _can_run(BACKENDS[name], job)}
+    rows = {n: _row(n, job, memory, tracer) for n in names if _can_run(BACKENDS[n], job)}
+    if "fsdp2" in rows:
+        rows["fsdp2"]["keep"] = {
+            keep: _peaks("fsdp2", replace(job, keep=keep), memory, tracer)
+            for keep in ("weights", "gradients")
+        }
 
     def preference(name: str) -> tuple[int, bool, bool, int]:
         info = BACKENDS[name]
@@ -36,11 +50,10 @@ def _can_run(backend: BackendInfo, job: Job) -> bool:
     )
 
 
-def _row(backend: str, job: Job, memory: float | None) -> dict[str, Any]:
+def _row(backend: str, job: Job, memory: float | None, tracer: Tracer | None) -> dict[str, Any]:
     """Return one backend's figures, under the keys of the JSON output."""
     job = replace(job, ranks=1) if backend == "single" else job
     cost = cost_of(backend, job)
-    peak = round(cost.held + cost.transient)
     parts = ("parameters", "gradients", "optimizer", "buckets")
     row: dict[str, Any] = {
         "stage": BACKENDS[backend].stage,
@@ -48,12 +61,33 @@ def _row(backend: str, job: Job, memory: float | None) -> dict[str, Any]:
         "ideal_bytes": round(ideal_bytes(backend, job)),
         "bytes": round(cost.held),
         "parts": {part: round(getattr(cost, part)) for part in parts},
-        "peak_bytes": peak,
-        "communicated_bytes": round(cost.sent),
-        "fits": None if memory is None else peak <= memory,
+        **_peaks(backend, job, memory, tracer),
         "recommended": False,
     }
     if job.is_cut:
         sent = job.model.sent_per_token
         row["cut_bytes_per_token"] = None if sent is None else round(sent * job.gathered_bytes)
     return row
+
+
+def _peaks(backend: str, job: Job, memory: float | None, tracer: Tracer | None) -> dict[str, Any]:
+    """Return the figures that depend on the activations, or on what FSDP2 keeps."""
+
+    def sized(peak: int) -> dict[str, Any]:
+        return {"peak_bytes": peak, "fits": None if memory is None else peak <= memory}
+
+    cost = cost_of(backend, job)
+    figures = sized(round(cost.held + cost.transient)) | {"communicated_bytes": round(cost.sent)}
+    if tracer is None:
+        return figures
+    estimate = tracer(backend, job, False)
+    if not estimate.is_traced:
+        return figures | {"traced": False, "untraced_because": estimate.untraced}
+    figures |= sized(estimate.peak) | {"traced": True, "peak_parts": dict(estimate.parts)}
+    figures |= {"branches_on_values": estimate.has_guessed, "checkpointing": {}}
+    for name, checkpointing in CHECKPOINTING.items() if job.optimizer != "none" else ():
+        # A model without blocks cannot be checkpointed.
+        with contextlib.suppress(StokeError):
+            if (other := tracer(backend, job, checkpointing)).is_traced:
+                figures["checkpointing"][name] = sized(other.peak)
+    return figures

@@ -47,7 +47,7 @@ def test_a_backend_without_a_cost_function_gets_that_of_its_stage(plan, monkeypa
     rows = plan(*FIGURE_1, "--memory", "200GB")
     stages = [row["stage"] for row in rows.values()]
     assert stages == sorted(stages)
-    assert rows.pop("made-up") == before[like]
+    assert rows.pop("made-up") == {k: v for k, v in before[like].items() if k != "keep"}
     assert list(rows.items()) == list(before.items())
 
 
@@ -94,6 +94,7 @@ def test_a_factory_is_built_without_memory_and_ties_count_once(plan, tmp_path, m
         (["--parameters", "nan"], "expected a size"),
         (["--parameters", "1B", "--memory", "80 apples"], "expected a size"),
         (["--parameters", "1B", "--optimizer", "adan"], 'did you mean "adam"?'),
+        (["--parameters", "1B", "--sequence-length", "8"], "give MODEL"),
         (["no_such_module:build"], "cannot import"),
         (["torch.nn:Linear"], "without arguments"),
         (["torch.nn:ReLU"], "no trainable"),
@@ -161,3 +162,78 @@ def test_a_cut_that_cannot_run_is_bad_usage(cut_model, monkeypatch, capsys, size
     with pytest.raises(SystemExit, match="2"):
         main(["plan", f"{cut_model}:unplanned", "--tensor-parallel", size])
     assert message in capsys.readouterr().err
+
+
+TRACED_MODEL = """
+import torch
+from torch import nn
+
+def build():
+    blocks = (nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)) for _ in range(8))
+    return nn.Sequential(nn.Embedding(10, 64), *blocks)
+
+def tokens():
+    print("making a batch")
+    return (torch.zeros(2, 512, dtype=torch.long),)
+
+def floats():
+    return (torch.zeros(2, 512, dtype=torch.long), 1.0)
+"""
+
+
+@pytest.fixture
+def traced(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "traced_model", raising=False)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "traced_model.py").write_text(TRACED_MODEL)
+    return ["traced_model:build", "--precision", "fp32", "--grad-accum-steps", "2"]
+
+
+def test_a_batch_adds_its_activations_and_what_checkpointing_saves(plan, traced, capsys):
+    batch = ["--sequence-length", "512", "--batch-size", "4"]
+    rows, without = plan(*traced, *batch), plan(*traced)
+    assert rows == plan(*traced, "--example-batch", "traced_model:tokens", "--batch-size", "4")
+    # Each block keeps its input and two hidden tensors.
+    activations = 4 * 512 * 8 * (64 + 2 * 256) * 4
+    for name, row in rows.items():
+        assert row["traced"] and row["bytes"] == without[name]["bytes"]
+        assert row["peak_parts"]["activations"] == pytest.approx(activations, rel=0.1)
+        selective, full = (row["checkpointing"][k]["peak_bytes"] for k in ("selective", "full"))
+        assert row["peak_bytes"] > selective > full
+    memory = str(rows["ddp"]["checkpointing"]["selective"]["peak_bytes"])
+    assert main(["plan", *traced, *batch, "--memory", memory]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert 'With activation_checkpointing="selective", ddp does' in text
+    assert "keep=gradients" in text and "Activations are not counted" not in text
+
+
+def test_a_failed_trace_gives_the_formula_and_says_why(plan, traced, capsys):
+    words = [*traced, "--example-batch", "traced_model:floats"]
+    row = plan(*words)["ddp"]
+    assert not row["traced"] and "TypeError" in row["untraced_because"]
+    assert row["peak_bytes"] == plan(*traced)["ddp"]["peak_bytes"]
+    assert main(["plan", *words]) == 0
+    assert "could not be traced, because" in " ".join(capsys.readouterr().out.split())
+
+
+def test_what_fsdp2_keeps_is_sent_once(plan):
+    words = ["--parameters", "1M", "-n", "4", "--precision", "fp32", "--grad-accum-steps", "3"]
+    row, ring = plan(*words)["fsdp2"], 4e6 * 3 / 4
+    weights, gradients = row["keep"]["weights"], row["keep"]["gradients"]
+    assert (weights["communicated_bytes"], gradients["communicated_bytes"]) == (4 * ring, 2 * ring)
+    assert row["peak_bytes"] < weights["peak_bytes"] < gradients["peak_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        (["--batch-size", "2"], "need --sequence-length"),
+        (["--example-batch", "tokens"], "expected package.module:function"),
+        (["--example-batch", "builtins:list"], "as a tuple or a dict"),
+        (["--sequence-length", "8", "--chunked-loss"], "needs a language model"),
+    ],
+)
+def test_bad_usage_with_a_batch(plan, traced, capsys, words, text):
+    with pytest.raises(SystemExit, match="2"):
+        plan(*traced, *words)
+    assert text in capsys.readouterr().err
