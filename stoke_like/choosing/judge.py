@@ -16,6 +16,7 @@ from stoke_like.memory.estimator import Estimator
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.status import StatusError, StokeStatus
 from stoke_like.status.stoke_status import with_resolution
+from stoke_like.training.combined_optimizer import members_of
 from stoke_like.validation.open_choices import Selection, stand_in
 from stoke_like.validation.resolution import Resolution
 
@@ -50,7 +51,7 @@ class Judge:
         self.module = module
         self._status, self._optimizer, self._world = status, optimizer, world
         self._estimator = estimator
-        self._speed = Speed.of(module, world.device.type)
+        self._speed = Speed.of(module, world.device.type, trains=bool(members_of(optimizer)))
         self._estimates: dict[Candidate, Estimate] = {}
         self._refusals: dict[str, str | None] = {}
 

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from stoke_like.choosing import refusals
+from stoke_like.choosing.candidates import candidate_for
 from stoke_like.choosing.judge import Judge, Option
 from stoke_like.choosing.limit import Limit
 from stoke_like.errors import StokeError
@@ -77,9 +78,20 @@ class Search:
         # One sample has no statistics.
         return sizes[:-1] if self._has_batch_norm and len(sizes) > 1 else sizes
 
+    def _backends(self) -> list[str]:
+        """Those to try. With no other rank to shard among, a library helps only by offloading."""
+        asked = self._asked
+        if not asked.chooses_backend:
+            return [asked.backend.name]
+        usual, names = open_choices.stand_in(asked).backend.name, asked.permitted_backends
+        if asked.gradient_world_size > 1:
+            return names
+        runs = {name: Selection.of(asked, name).applied_to(asked) for name in names}
+        return [n for n in names if n == usual or candidate_for(runs[n]).offload != "nothing"]
+
     def _plain_options(self) -> Iterator[Option]:
         asked = self._asked
-        for backend in asked.permitted_backends if asked.chooses_backend else [asked.backend.name]:
+        for backend in self._backends():
             if reason := self._judge.against_settings(asked, backend):
                 self.passed_over[backend] = reason
                 continue

@@ -65,6 +65,8 @@ _HABITS = {
     "deepspeed-zero3": Habits(20, 2e-3, 2e-4),
 }
 _UNKNOWN_HABITS = _HABITS["deepspeed-zero3"]
+#: Another library's backends refuse more loops than torch's, so they have to win by this much.
+_DOUBT = 1.04
 #: The bytes that a step such as AdamW's, with clipping, reads and writes for each element.
 _STEP_BYTES = 40
 #: Checkpointing handles each saved tensor in Python, and the selective kind also each kernel. These
@@ -85,17 +87,18 @@ class Speed:
     blocks: int
 
     @classmethod
-    def of(cls, module: nn.Module, device: str) -> Self:
+    def of(cls, module: nn.Module, device: str, *, trains: bool) -> Self:
         """The model for `module` on a device of this type."""
         sizes = [p.numel() for p in module.parameters() if p.requires_grad]
-        return cls(RATES[device], sum(sizes), len(sizes), len(repeated_blocks(module)))
+        return cls(RATES[device], sum(sizes) * trains, len(sizes), len(repeated_blocks(module)))
 
     def seconds(self, candidate: Candidate, estimate: Estimate) -> float:
         """The predicted time of one update."""
         habits = _HABITS.get(candidate.backend, _UNKNOWN_HABITS)
         python = self.tensors * (candidate.grad_accum * habits.per_micro_batch + habits.per_update)
         sending = estimate.sent * (1 / self.rates.network + habits.copies / self.rates.memory)
-        return (
+        doubt = _DOUBT if BACKENDS[candidate.backend].library else 1
+        return doubt * (
             candidate.grad_accum * self._micro_batch(candidate, estimate)
             + self._step(candidate)
             + sending
