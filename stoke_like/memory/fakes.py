@@ -94,9 +94,16 @@ class Fakes:
         return result
 
     def _faked(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func.overloadpacket.__name__ == "_grouped_mm":
+            return self._grouped_product(*_arguments(func, args, kwargs).values())
         with self._mode:
             args, kwargs = tree_map_only(Tensor, _as_fake, (args, kwargs))
             return func(*args, **kwargs)
+
+    def _grouped_product(self, a: Tensor, b: Tensor, ends: Any, _: Any, dtype: Any) -> Tensor:
+        """The result of all experts' products. torch's fake kernel takes only bf16."""
+        groups = [] if a.ndim != b.ndim else [len(a if a.ndim == 3 else ends)]
+        return self.empty([*groups, a.shape[-2], b.shape[-1]], dtype or a.dtype, a.device)
 
     def _without_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of an operator of which an input is unknown, or the result too large."""
@@ -114,6 +121,12 @@ class Fakes:
         if isinstance(first, Tensor) and kind is aten.masked_select:
             shape = torch.broadcast_shapes(first.shape, args[1].shape)
             return self.empty((shape.numel(),), first.dtype, first.device)
+        if kind is aten._ctc_loss:
+            steps, samples, _ = args[0].shape
+            shapes = (samples,), (samples, steps, 2 * int(max(args[3])) + 1)
+            return tuple(self.empty(shape, args[0].dtype, args[0].device) for shape in shapes)
+        if kind is aten._ctc_loss_backward:
+            return self.empty(args[1].shape, args[1].dtype, args[1].device)
         if kind is aten.index:
             args = (first, self._without_masks(args[1]))
         elif torch.Tag.dynamic_output_shape in func.tags and kwargs.get("output_size") is None:

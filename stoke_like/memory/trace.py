@@ -162,6 +162,8 @@ class _Run:
                 k: p if p is None else made[p] for k, p in layer._parameters.items()
             }
             own["_buffers"] = {k: b if b is None else buffer(b) for k, b in layer._buffers.items()}
+            # A forward may call `to` on a layer, which torch cannot do to fake parameters.
+            own["_apply"] = partial(_unchanged, twins[layer])
             if vars(layer).get("gradient_checkpointing") is True:
                 own["gradient_checkpointing"] = True
             if isinstance(layer, nn.SyncBatchNorm):
@@ -230,6 +232,10 @@ class _Run:
         """From here on the gradient is the backend's."""
         parameter.grad = None
         self._recorder.note(Moment.GRADIENT, name)
+
+
+def _unchanged(layer: nn.Module, *_: object, **__: object) -> nn.Module:
+    return layer
 
 
 def _dense_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
