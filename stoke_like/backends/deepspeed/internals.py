@@ -33,8 +33,13 @@ def starting(deepspeed: Any) -> Iterator[None]:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # It asks for hardware support, but torch computes in 16 bits on any CPU.
         accelerator.is_fp16_supported = accelerator.is_bf16_supported = lambda: True
-    # It would warn of an untested optimizer, but the one that it sees does no arithmetic.
-    with replaced(deepspeed.runtime.engine, "is_zero_supported_optimizer", lambda _: True):
+    engine = deepspeed.runtime.engine
+    with (
+        # It would warn of an untested optimizer, but the one that it sees does no arithmetic.
+        replaced(engine, "is_zero_supported_optimizer", lambda _: True),
+        # That one has each parameter once, and the check takes the square of their number.
+        replaced(engine.DeepSpeedEngine, "_check_for_duplicates", do_nothing),
+    ):
         yield
 
 

@@ -146,6 +146,7 @@ class Zero3(ParameterSharded, DeepSpeed):
         names = {layer: repr(name or "the model") for name, layer in self.module.named_modules()}
         internals.refuse_new_parameters(self._zero, {m: n for n, m in self.module.named_modules()})
         internals.follow_gathered_parameters(self._library)
+        internals.look_up_reuses(self._zero)
         internals.announce(self._zero, names, self._note)
         stage3_setup.show_empty_parameters(self._zero, self.module)
         self._queue = GradientQueue(self._zero, self.module, self.table.trainable, self._note)

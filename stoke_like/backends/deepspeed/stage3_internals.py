@@ -3,8 +3,10 @@
 `zero` is the engine's ZeRO optimizer. The contract suite runs each of these on the real engine.
 """
 
+import bisect
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +21,7 @@ from stoke_like.weights.stand_in import StandIn
 ON_GATHERED = "_on_gathered"
 #: The one that is called when a script has gathered it in order to edit it.
 ON_OPENED = "_on_opened"
+_COORDINATORS = "_PartitionedParameterCoordinator__"
 
 
 def leaf_module_of(parameter: Tensor) -> nn.Module | None:
@@ -74,6 +77,56 @@ def gather_after_writes(zero: Any, device: torch.device) -> None:
 def release(zero: Any) -> None:
     """Drop every gathered copy, and finish the gathers that were started ahead."""
     zero.parameter_offload.partition_all_parameters()
+
+
+def look_up_reuses(zero: Any) -> None:
+    """Let stage 3 find in an index which of a module's parameters it will soon need again.
+
+    It would walk through the rest of its trace for each module, in quadratic time.
+    """
+    from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+    from deepspeed.utils import z3_leaf_module
+
+    state = vars(zero.parameter_offload.get_param_coordinator())
+    indices: dict[bool, _Uses] = {}
+
+    def to_release(module: nn.Module, step: int) -> frozenset[int]:
+        trace, recurse = state[_COORDINATORS + "submodule_order"], z3_leaf_module(module)
+        if recurse not in indices or indices[recurse].trace is not trace:
+            indices[recurse] = _Uses(trace, functools.partial(iter_params, recurse=recurse))
+        fetched_for = state[_COORDINATORS + "most_recent_step_id_param_fetched_for"]
+        near = state[_COORDINATORS + "max_reuse_dist_in_numel"]
+        return frozenset(
+            parameter.ds_id
+            for parameter in iter_params(module, recurse=recurse)
+            if not parameter.ds_persist
+            and fetched_for[parameter] <= step
+            and indices[recurse].distance_to_next(parameter, step) >= near
+        )
+
+    # It clears this cache when it drops the trace.
+    state[_COORDINATORS + "params_to_release"] = functools.cache(to_release)
+
+
+class _Uses:
+    """The steps of a trace of modules at which each parameter is used."""
+
+    def __init__(self, trace: Any, parameters_of: Callable[[nn.Module], Iterator[Any]]) -> None:
+        self.trace = trace
+        self._steps: dict[int, list[int]] = defaultdict(list)
+        self._elements_before = [0]
+        for step, module in enumerate(trace):
+            self._elements_before.append(self._elements_before[-1])
+            for parameter in parameters_of(module):
+                self._steps[parameter.ds_id].append(step)
+                self._elements_before[-1] += parameter.ds_numel
+
+    def distance_to_next(self, parameter: Any, step: int) -> float:
+        """How many elements of parameters are used from `step` on, before this one is."""
+        steps = self._steps[parameter.ds_id]
+        if (place := bisect.bisect_left(steps, step)) == len(steps):
+            return float("inf")
+        return self._elements_before[steps[place]] - self._elements_before[step]
 
 
 def announce(zero: Any, names: dict[nn.Module, str], note: Callable[[str], None]) -> None:
