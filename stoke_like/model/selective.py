@@ -57,7 +57,7 @@ class _Pass(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, results: _Results) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._results = results
         self._calls: Counter[Hashable] = Counter()
         self._backward = -1
@@ -70,7 +70,7 @@ class _Pass(TorchDispatchMode):
     def __enter__(self) -> Any:
         self._calls.clear()
         self._backward = backward_id()
-        return super().__enter__()
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     def _key(self, kernel: Any, args: Any) -> Hashable | None:
         """None for a call that runs in every pass.

@@ -26,6 +26,14 @@ class GradientEditGuard:
         if id(leaf) not in self._remembered:
             self._remembered[id(leaf)] = _RememberedGradient(leaf)
 
+    def expect_edit(self, leaf: Tensor) -> None:
+        """Like `arm`, for a hidden gradient that torch is about to clip or clear.
+
+        Its stand-in of zeros would not show that if it is a DTensor, which is compared by value.
+        """
+        self.arm(leaf)
+        self._remembered[id(leaf)].outdate_stand_in()
+
     def check(self) -> None:
         """Disarm, and raise if a gradient was edited since `arm`."""
         if self._remembered and self.disarm():
@@ -68,6 +76,11 @@ class _RememberedGradient:
 
     def _take_copy(self) -> None:
         self._copy = self._watched.clone()
+
+    def outdate_stand_in(self) -> None:
+        """Count the gradient as edited, if it only stands in for a hidden one."""
+        if self._is_stand_in:
+            self._version = -1
 
     def release(self) -> bool:
         """Leave the leaf as the backend had it, and return whether an edit matters."""

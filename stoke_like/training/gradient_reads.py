@@ -67,7 +67,9 @@ class GradientReadGuard:
             return
         elif module.startswith("torch."):
             # Clipping and clearing are edits, which are refused also for a part of the model.
-            if self._hidden or (self._flaw and clips):
+            if self._hidden:
+                self._edit_guard.expect_edit(tensor)
+            elif self._flaw and clips:
                 self._edit_guard.arm(tensor)
         elif self._hidden:
             raise StokeError(

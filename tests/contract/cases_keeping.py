@@ -198,3 +198,16 @@ def keeping_gradients_hides_them_until_the_window_is_full(job):
     assert float(nn.utils.get_total_norm([p.grad for p in s.model_access.parameters()])) == (
         pytest.approx(norm, rel=1e-5)
     )
+
+
+@case(
+    **FSDP2,
+    clipping={"edit": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1)},
+    zeroing={"edit": lambda model: model.zero_grad(set_to_none=False)},
+)
+def keeping_gradients_refuses_an_edit_of_them(job, edit):
+    s = job.stoke(**keeping("gradients"))
+    micro_step(s, job.windows([1])[0][0])
+    edit(s.model_access)
+    with job.refused("grad_clip="):
+        s.flush()

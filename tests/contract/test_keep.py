@@ -12,6 +12,8 @@ from stoke_like.runtime.patching import replaced
 from stoke_like.status import BACKENDS
 
 FSDP2 = BACKENDS["fsdp2"]
+#: It reads `.grad` in the middle of a window, which is refused where that is not yet reduced.
+NEEDS_REDUCED_GRADIENTS = "a_read_of_an_unfinished_gradient_warns_once-mid_window"
 pytestmark = pytest.mark.exhaustive
 
 
@@ -45,4 +47,6 @@ def runs():
 def test_keeping(device, count, name, mesh, keep, ranks_for, folder):  # noqa: F811
     if device == "simulated" and (reason := simulated_cuda.why_unavailable()):
         pytest.skip(reason)
+    if (keep, name) == ("gradients", NEEDS_REDUCED_GRADIENTS):
+        name = "keeping_gradients_hides_them_until_the_window_is_full"
     ranks_for(device, "fsdp2", count).call(run_keeping, keep, name, folder, mesh)

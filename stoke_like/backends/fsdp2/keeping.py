@@ -210,4 +210,4 @@ class KeepingWhole(Keeping):
         for unit, is_stale in zip(units, stale, strict=True):
             if is_stale:
                 unit.drop()
-        return hooked
+        return list(hooked)
