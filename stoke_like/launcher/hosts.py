@@ -60,9 +60,13 @@ def rendezvous(hosts: Hosts, ranks_per_host: int) -> Iterator[RendezvousHandler]
     """
     store, port = None, hosts.port
     static = hosts.backend == "static"
-    if hosts.rank == 0 if static else hosts.backend == "c10d" and network.is_own(hosts.address):
-        # Each launcher connects as a rank does.
-        allow_sockets(SOCKETS_PER_RANK * hosts.most * (ranks_per_host + 1))
+    serves = (
+        hosts.rank == 0 if static else hosts.backend == "c10d" and network.is_own(hosts.address)
+    )
+    # Each launcher connects as a rank does. In an elastic run, any may come to serve the ranks.
+    per_host = SOCKETS_PER_RANK * (ranks_per_host + 1)
+    allow_sockets(serves * hosts.least * per_host, perhaps=hosts.most * per_host)
+    if serves:
         try:
             store = host_store(hosts.address, timedelta(seconds=hosts.timeout), port)
             port = store.port
@@ -73,9 +77,6 @@ def rendezvous(hosts: Hosts, ranks_per_host: int) -> Iterator[RendezvousHandler]
                     f"cannot listen at {hosts.address}:{port} ({error.strerror}). "
                     f"Pass another --master-port."
                 ) from None
-    else:
-        # Under an elastic rendezvous, any launcher may come to serve the ranks' store.
-        allow_sockets(0 if static else SOCKETS_PER_RANK * hosts.most * ranks_per_host)
     if store is None and not network.wait_for_listener(hosts.address, port, hosts.timeout):
         raise StokeError(f"nobody answered at {hosts.address}:{port} in {hosts.timeout} s")
     run_id = hosts.run_id or (uuid.uuid4().hex if hosts.most == 1 else "none")

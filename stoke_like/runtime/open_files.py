@@ -10,13 +10,13 @@ _BESIDES = 32
 _HEADROOM = 8
 
 
-def allow_sockets(count: int) -> None:
+def allow_sockets(count: int, perhaps: int = 0) -> None:
     """Make sure that this process may open `count` more sockets, or raise `StokeError`.
 
-    The soft limit is raised, with room to spare, as far as the hard limit allows. It is often 1,024
-    only for the sake of programs that use `select`. It is never lowered.
+    The soft limit is raised, with room to spare for these or for `perhaps` so many, as far as the
+    hard limit allows. It is often 1,024 only for the sake of `select`. It is never lowered.
     """
-    if not count or os.name != "posix":
+    if not (count or perhaps) or os.name != "posix":
         return
     import resource
 
@@ -24,7 +24,8 @@ def allow_sockets(count: int) -> None:
     if soft == resource.RLIM_INFINITY:
         return
     in_use = _count_open(soft)
-    needed, wanted = in_use + count + _BESIDES, in_use + _HEADROOM * (count + _BESIDES)
+    needed = in_use + count + _BESIDES
+    wanted = in_use + _HEADROOM * (max(count, perhaps) + _BESIDES)
     if hard != resource.RLIM_INFINITY:
         wanted = min(wanted, hard)
     if soft < wanted:
