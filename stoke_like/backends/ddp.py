@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -122,9 +122,13 @@ class DDP(Replicated):
         """Give DDP an empty backward in the agreed order, since its first shapes its buckets."""
         self._has_buckets = True
         dense = [leaf for leaf in self.leaves if leaf.grad is not None and not leaf.grad.is_sparse]
-        gradients = [leaf.grad for leaf in dense]
-        for leaf in dense:
-            leaf.grad = None
+        gradients = [cast(Tensor, leaf.grad) for leaf in dense]
+        # These all share one tensor's memory. DDP would fill an empty `.grad` with a whole copy.
+        size = max((gradient.nbytes for gradient in gradients), default=0)
+        zeros = torch.zeros(-(-size // 16) * 16, dtype=torch.uint8, device=self.communicator.device)
+        for leaf, gradient in zip(dense, gradients, strict=True):
+            strides = torch.empty_like(leaf, device="meta").stride()
+            leaf.grad = zeros.view(gradient.dtype).as_strided(leaf.shape, strides)
         for number, index in enumerate(agreed_order(self.tracker, self.communicator)):
             self._fire_hooks([self.leaves[index]], arm=number == 0)
         for leaf, gradient in zip(dense, gradients, strict=True):
