@@ -53,7 +53,12 @@ def _totals(work: Callable[[], object]) -> list[int]:
     """The allocator's count after each allocation and each release that `work` makes."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print each start and stop.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
+        # A record of each operator would take longer than the work.
+        torch.autograd._enable_record_function(False)
+        try:
+            work()
+        finally:
+            torch.autograd._enable_record_function(True)
     return list(_counts(profiler.profiler.kineto_results.experimental_event_tree()))
 
 

@@ -62,6 +62,8 @@ class Fakes:
         if "c10d" in func.namespace:
             raise Untraceable("it communicates with other ranks")
         tensors = tensors_among((args, kwargs))
+        if func is aten.lift_fresh.default and self._is_known(args[0]):
+            return self._keep(func(*args))
         if func.is_view or func.namespace == "profiler" or _is_on_meta(tensors, kwargs):
             return func(*args, **kwargs)
         is_random = torch.Tag.nondeterministic_seeded in func.tags
@@ -71,9 +73,17 @@ class Fakes:
             is_ours = all(tensor.untyped_storage() in self._own for tensor in written)
             if is_ours and (written or self._has_room_for(func, args, kwargs)):
                 return self._keep(func(*args, **kwargs))
-        result = self._without_values(func, args, kwargs)
+        reshapes = torch.Tag.inplace_view in func.tags
+        if reshapes and args[0].untyped_storage() in self._own:
+            return func(*args, **kwargs)
+        if written and not reshapes and _returns_its_input(func):
+            # Only values change, and fake kernels are slow.
+            result = written[0] if func._schema.returns else None
+        else:
+            result = self._without_values(func, args, kwargs)
         self._stale.update(t.untyped_storage() for t in written if not isinstance(t, FakeTensor))
-        return written[0] if written and isinstance(result, Tensor) else result
+        is_written = written and isinstance(result, Tensor) and func._schema.returns[0].is_write
+        return written[0] if is_written else result
 
     def _is_known(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, FakeTensor) and tensor.untyped_storage() not in self._stale
@@ -208,3 +218,9 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         return []
     given = _arguments(func, args, kwargs)
     return tensors_among([given[a.name] for a in func._schema.arguments if a.is_write])
+
+
+def _returns_its_input(func: Any) -> bool:
+    returns = func._schema.returns
+    is_in_place = func.namespace == "aten" and func.overloadpacket.__name__.endswith("_")
+    return bool(is_in_place and (not returns or (len(returns) == 1 and returns[0].is_write)))

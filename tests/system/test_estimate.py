@@ -70,7 +70,8 @@ def ratios(cases, ranks):
 
 
 def outside(cases, ranks, low=0.9, high=1.1):
-    imports = ["deepspeed"] if ranks > 1 else []
+    imports = ["torch._dynamo", "torch._inductor.config", "deepspeed"]
+    imports += ["transformers.models.llama.modeling_llama"]
     with forked(ranks, imports=imports, at_import={"DS_ACCELERATOR": "cpu"}) as processes:
         found, *_ = processes.call(ratios, cases, ranks)
     assert len(found) == len(cases)

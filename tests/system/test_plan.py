@@ -17,12 +17,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stoke_like import Stoke
+from stoke_like.catalog import BACKENDS
 from stoke_like.memory.costs import COSTS
 from stoke_like.memory.job import Job
 from stoke_like.memory.sizes import sizes_of
 from stoke_like.tools.plan import choice
 
 DISTRIBUTED = [name for name in COSTS if name != "single"]
+# Only these hold something else in bf16 than in fp32.
+GATHERING = [name for name in DISTRIBUTED if BACKENDS[name].stage == 3]
 # By number of ranks, each as backend:precision:optimizer:model, and then any tensor size.
 REAL_RUNS = {
     2: [
@@ -37,7 +40,7 @@ REAL_RUNS = {
         "fsdp2:fp32:sgd:bf16_base",
     ],
     4: [
-        *(f"{name}:bf16:adam:plain" for name in DISTRIBUTED),
+        *(f"{name}:bf16:adam:plain" for name in GATHERING),
         *(f"{name}:fp32:adam:pairs:2" for name in ("ddp", "deepspeed-zero2", "deepspeed-zero3")),
         *(f"{name}:fp32:muon:pairs:2" for name in ("ddp", "fsdp2")),
         "single:fp32:adam:pairs:4",
@@ -145,10 +148,19 @@ def measure_all(cases):
 
 @pytest.mark.parametrize("ranks", REAL_RUNS)
 def test_bytes_are_what_a_rank_holds(ranks):
+    check_bytes(REAL_RUNS[ranks], ranks)
+
+
+@pytest.mark.exhaustive
+def test_the_backends_with_whole_weights_in_bf16_on_four_ranks():
+    check_bytes([f"{name}:bf16:adam:plain" for name in DISTRIBUTED if name not in GATHERING], 4)
+
+
+def check_bytes(cases, ranks):
     with forked(ranks, imports=["deepspeed"], at_import={"DS_ACCELERATOR": "cpu"}) as processes:
-        measured, *_ = processes.call(measure_all, REAL_RUNS[ranks])
+        measured, *_ = processes.call(measure_all, cases)
     planned = {}
-    for case in REAL_RUNS[ranks]:
+    for case in cases:
         backend, precision, optimizer, factory, *cut = case.split(":")
         tensor = int(*cut or "1")
         with torch.device("meta"):

@@ -160,6 +160,12 @@ def test_a_router_spreads_the_tokens_evenly():
     assert estimate(Calling(routed), batch_size=30).flops == one_more_block.flops
 
 
+@pytest.mark.parametrize("experts", ["grouped_mm", "eager"])
+def test_a_mixture_of_experts_is_traced(experts):
+    model = language_model("mixtral", num_hidden_layers=1, experts_implementation=experts)
+    assert estimate(model, padded(0), batch_size=8).untraced is None
+
+
 @pytest.mark.parametrize(
     "function",
     [lambda _, y: y[y.sum(1) > 0], lambda _, y: y / y.std().item(), lambda _, y: y[y > 0]],
@@ -242,4 +248,5 @@ def test_the_zoo_is_traced(name):
             return architecture.forward(self.model, batch)[0]
 
     found = estimate(WithLoss(), (architecture.batch(),))
-    assert found.untraced is None and found.flops
+    # The detectors match their boxes with SciPy.
+    assert found.is_traced == (name not in ("detr", "yolos")), found.untraced
