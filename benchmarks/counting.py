@@ -1,11 +1,13 @@
 """Counting what the ranks ask of each other and of the store, also for ranks that are threads.
 
-The threads run the package's own code. Only the transport under it is replaced, by queues.
+The threads run the package's own code. Only the transport under it is replaced, by queues. They
+take turns, since a thousand that want the interpreter's lock at once would hardly move.
 """
 
 import collections
 import contextlib
 import queue
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +27,10 @@ from stoke_like.checkpoint.manifest import Manifest
 from stoke_like.checkpoint.reading import Stored
 from stoke_like.checkpoint.snapshot import RankSnapshot
 from stoke_like.checkpoint.storage import Folder
+from stoke_like.errors import StokeError
+from stoke_like.liveness.heartbeat import Heartbeat
 from stoke_like.liveness.lockstep import Lockstep
+from stoke_like.liveness.positions import CallState
 from stoke_like.parallel import links
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.mesh import Mesh, MeshShape
@@ -72,7 +77,8 @@ def most_bytes(logs: Sequence[Sequence[Message]], *, sent: bool) -> int:
 class ThreadGroup:
     """What a `Communicator` needs of a process group, for one of several threads."""
 
-    def __init__(self, rank: int, size: int, queues: dict[Any, Any]) -> None:
+    def __init__(self, rank: int, size: int, queues: dict[Any, Any], turn: threading.Lock) -> None:
+        self._turn = turn
         self.rank, self.size, self._queues = lambda: rank, lambda: size, queues
         self.log: list[Message] = []
 
@@ -83,8 +89,16 @@ class ThreadGroup:
 
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> Any:
         self.log.append(Message(False, source, tensors[0].nbytes))
-        waiting = self._queue(source, self.rank(), tag)
-        return SimpleNamespace(wait=lambda seconds: tensors[0].copy_(waiting.get(timeout=seconds)))
+
+        def wait(seconds: float) -> None:
+            self._turn.release()
+            try:
+                message = self._queue(source, self.rank(), tag).get(timeout=seconds)
+            finally:
+                self._turn.acquire()
+            tensors[0].copy_(message)
+
+        return SimpleNamespace(wait=wait)
 
     def _queue(self, *key: int) -> Any:
         return self._queues.setdefault(key, queue.SimpleQueue())
@@ -95,13 +109,19 @@ def on_threads(
 ) -> tuple[list[Any], list[list[Message]]]:
     """Run `work` as `size` ranks. Returns their results and their logs."""
     queues: dict[Any, Any] = {}
-    groups: list[Any] = [ThreadGroup(rank, size, queues) for rank in range(size)]
+    turn = threading.Lock()
+    groups: list[Any] = [ThreadGroup(rank, size, queues, turn) for rank in range(size)]
+
+    def in_turn(world: Communicator) -> Any:
+        with turn:
+            return work(world)
+
     with (
         mock.patch.multiple(links, gloo_of=lambda group: group, timeout_of=lambda _: seconds),
         ThreadPoolExecutor(size) as pool,
     ):
         ranks = [Communicator(torch.device("cpu"), group, group) for group in groups]
-        return list(pool.map(work, ranks)), [group.log for group in groups]
+        return list(pool.map(in_turn, ranks)), [group.log for group in groups]
 
 
 def send_the_updates_message(mesh: Mesh) -> None:
@@ -217,25 +237,35 @@ def watched_ranks(store: dist.Store, ranks: Sequence[int], size: int) -> list[Lo
     return made
 
 
-def simulate_waits(size: int, beats: float) -> dict[str, collections.Counter[str]]:
-    """The store's load for so many heartbeats while a rank is missing, and within a slow call."""
-    store, arrived, go_on = dist.HashStore(), threading.Barrier(size + 1), threading.Event()
+def simulate_waits(size: int, beats: int) -> dict[str, collections.Counter[str]]:
+    """The store's load for so many heartbeats while a rank is missing, and within a slow call.
 
-    def call(lockstep: Lockstep) -> None:
-        with contextlib.closing(lockstep), lockstep.call("Stoke()", PATIENCE):
-            arrived.wait(PATIENCE)
-            go_on.wait(PATIENCE)
-
-    ranks = watched_ranks(store, range(size - 1), size)
-    interval = ranks[0].heartbeat.interval
-    with ThreadPoolExecutor(size) as pool:
-        calls = [pool.submit(call, lockstep) for lockstep in ranks]
-        time.sleep(interval / 2)
-        counts = {"missing rank": requests_during(beats * interval)}
-        calls.append(pool.submit(call, *watched_ranks(store, [size - 1], size)))
-        arrived.wait(PATIENCE)
-        counts["slow call"] = requests_during(beats * interval)
-        go_on.set()
-        for each in calls:
-            each.result()
+    The ranks beat in turns, in a random order. `seconds` is how long that takes them in a run.
+    """
+    counts = {}
+    for wait, present in (("missing rank", size - 1), ("slow call", size)):
+        store = dist.HashStore()
+        with mock.patch.object(Heartbeat, "_beat_until_detached", lambda *_: None):
+            ranks = [
+                Heartbeat(store, rank, size, CallState(count=1, depth=1), on_main=False)
+                for rank in random.Random(0).sample(range(present), present)
+            ]
+        # The first two are not counted: in those, the ranks are still arriving.
+        for rounds in (2, beats):
+            with counting_requests() as counts[wait]:
+                for heartbeat in ranks * rounds:
+                    heartbeat._publish(store)
+                    heartbeat._read(store, current=False)
+        if any(len(heartbeat.behind()) != size - present for heartbeat in ranks):
+            raise AssertionError(f"A rank does not know where the others are, with a {wait}.")
+        counts[wait]["seconds"] = beats * ranks[0].interval
     return counts
+
+
+def polls_in_a_meeting(size: int, seconds: float) -> int:
+    """The requests of one of `size` ranks that waits in vain for the others to compare a call."""
+    (lockstep,) = watched_ranks(dist.HashStore(), [0], size)
+    with contextlib.closing(lockstep), counting_requests() as counts:
+        with contextlib.suppress(StokeError):
+            lockstep.call("Stoke()", seconds)
+        return counts["calls"]

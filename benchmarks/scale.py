@@ -130,6 +130,7 @@ def simulated(size: int, folder: str) -> Counts:
     counts = of_the_update(counting.simulate_update(size))
     for wait, load in counting.simulate_waits(size, beats=2).items():
         counts |= of_a_wait(wait, load)
+    counts["meeting: requests of a rank that waits for 5 s"] = counting.polls_in_a_meeting(size, 5)
     return counts | counting.simulate_checkpoint(size, PARAMETERS, Path(folder))
 
 

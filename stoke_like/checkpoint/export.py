@@ -83,7 +83,7 @@ class Export:
                 kind = dtype if dtype and kind.is_floating_point else kind
                 name = _NOT_IN_ADAPTERS.sub("", uncompiled_name(key)) if peft else key
                 self.weights[name] = _Weight(averaged.get(stored, stored), kind, form["shape"])
-        origins = [weight.origin for weight in self.weights.values()]
+        origins = [w.origin for w in self.weights.values() if isinstance(w.origin, str)]
         if state["extra_state"]:
             origins += [key for key in state["tensors"] if key.startswith("value/")]
         source.verify(source.files_of(origins))

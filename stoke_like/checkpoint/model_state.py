@@ -67,7 +67,9 @@ class ModelState:
         self.on_device: list[str] = []
         self._values: dict[str, Value] = {}
         self._edits: dict[str, Tensor] = {}
-        to_compute, has_edited = self._everywhere(self._run, lambda a, b: (a[0], a[1] or b[1]))
+        to_compute, has_edited = self._everywhere(
+            self._run, merge=lambda a, b: (a[0], a[1] or b[1])
+        )
         load = [0] * (self._world.size if spread else 1)
         for key in to_compute:
             holder = load.index(min(load))
@@ -85,8 +87,10 @@ class ModelState:
         dtype = self._keys.own_type(path, buffer)
         return buffer.cpu().clone() if dtype == buffer.dtype else buffer.to("cpu", dtype)
 
-    def _everywhere(self, work: Callable[[], Any], *merge: Callable[[Any, Any], Any]) -> Any:
-        return run_everywhere(self._world, self._doing, partial(self._code.serving, work), *merge)
+    def _everywhere(self, work: Callable[[], Any], **options: Any) -> Any:
+        return run_everywhere(
+            self._world, self._doing, partial(self._code.serving, work), **options
+        )
 
     def _run(self) -> tuple[list[str], bool]:
         """Returns the keys of the entries to compute, and whether a hook has edited parameters."""

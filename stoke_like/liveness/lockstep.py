@@ -182,7 +182,8 @@ class Lockstep:
     def _wait(self, key: str, predicted: str | None) -> str:
         """Wait for the comparison's outcome under `key`, and raise if it is abandoned."""
         store, heartbeat = self._store, self.heartbeat
-        waited, next_check, last = 0.0, heartbeat.interval, time.monotonic()
+        waited, last = 0.0, time.monotonic()
+        next_check = min(heartbeat.interval, self._state.timeout)
         while not store.check([key]):
             time.sleep(pause := poll_pause(waited, self._world_size))
             # A long gap means that this process was suspended, perhaps with the whole job.

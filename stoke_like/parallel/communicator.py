@@ -19,7 +19,7 @@ from stoke_like.runtime.nests import map_tensors, tensors_in
 
 T = TypeVar("T")
 
-_OPS = {
+_OPS: dict[str, tuple[Any, Callable[..., Tensor]]] = {
     "mean": (dist.ReduceOp.SUM, torch.add),
     "sum": (dist.ReduceOp.SUM, torch.add),
     "min": (dist.ReduceOp.MIN, torch.minimum),

@@ -99,14 +99,16 @@ def test_many_ranks_write_few_files_each():
     assert [len(list(in_files(share, size))) for size in (1, 16, 1024)] == [32, 32, 2]
 
 
-@pytest.mark.parametrize("size", [8, 48])
+@pytest.mark.parametrize("size", [4, 8, 128])
 def test_a_wait_costs_each_rank_a_few_requests(size):
-    waits = counting.simulate_waits(size, beats=4)
-    slow, missing = waits["slow call"], waits["missing rank"]
-    assert slow["requests"] < 5 * slow["beats"] and slow["keys"] < 9 * slow["beats"]
-    # The ranks that are there poll for the missing one, too.
-    assert missing["keys"] - missing["calls"] < 11 * missing["beats"]
-    assert missing["calls"] < 2000 * missing["seconds"]
+    waits = counting.simulate_waits(size, beats=2)
+    # While a rank is missing, a survey has to ask for each position whether it is there.
+    for load, requests, keys in ((waits["slow call"], 5, 7), (waits["missing rank"], 6, 8)):
+        assert load["requests"] <= requests * load["beats"] and load["keys"] <= keys * load["beats"]
+
+
+def test_many_ranks_that_wait_for_one_do_not_flood_the_store():
+    assert 1023 * counting.polls_in_a_meeting(1024, seconds=1) < 15_000
 
 
 @contextlib.contextmanager
