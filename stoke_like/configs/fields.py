@@ -94,7 +94,10 @@ def checked_copy(config: _C) -> _C:
 
 
 def is_default(config: Config, name: str) -> bool:
-    """Whether a field holds its default, which is taken to mean that nobody chose it."""
+    """Whether a field holds its default, which is taken to mean that nobody chose it.
+
+    A `choice` knows better: it is at its default only if it was never given.
+    """
     default: Any = attrs.fields_dict(type(config))[name].default
     if isinstance(default, _Unchosen):
         return isinstance(getattr(config, name), _Unchosen)

@@ -67,11 +67,9 @@ def selective_checkpoints_change_no_bit_and_repeat_no_product(job, **options):
     assert norms[1] == 2 * norms[0] > 0
 
 
-@case(
-    applies=only("single", "fsdp2"),
-    whole={"breaks_graph": False},
-)
-@case(applies=only("single"), broken={"breaks_graph": True})
+# A graph that recomputes dropout needs CUDA's own generators, which the simulated device lacks.
+@case(applies=only("single", "fsdp2"), devices=("cpu", "gpu"), whole={"breaks_graph": False})
+@case(applies=only("single"), devices=("cpu", "gpu"), broken={"breaks_graph": True})
 def selective_checkpoints_under_the_compiler(job, breaks_graph):
     ends, products = [], []
     for how in (False, "selective"):

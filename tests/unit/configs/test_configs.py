@@ -14,7 +14,7 @@ import torch
 from harness.commands import ROOT
 
 from stoke_like import configs as c
-from stoke_like.configs.fields import Config
+from stoke_like.configs.fields import Config, checked_copy, is_default
 
 CLASSES = [
     kind
@@ -230,3 +230,11 @@ def test_the_reference_lists_every_field_in_order(kind):
 def test_help_explains_every_field_in_order(kind):
     explained = re.findall(r"(?m)^    (\w+): \S", inspect.getdoc(kind).split("Attributes:")[1])
     assert explained == list(attrs.fields_dict(kind))
+
+
+def test_a_keep_that_was_given_is_told_from_one_that_was_not():
+    unset, given = c.FSDP2Config(), c.FSDP2Config(keep="nothing")
+    assert unset == given and unset.keep == "nothing"
+    assert is_default(checked_copy(unset), "keep") and not is_default(checked_copy(given), "keep")
+    with pytest.raises(c.ConfigError, match='keep must be one of .*did you mean "gradients"'):
+        c.FSDP2Config(keep="gradient")
