@@ -33,6 +33,8 @@ class Cost:
     #: What comes on top while the optimizer steps, and the elements that it steps.
     in_update: float = 0
     stepped: float
+    #: The part of `in_update` that is messages between shards and their owners.
+    to_owners: float = 0
     #: For each update.
     sent: float
 
@@ -239,6 +241,7 @@ def _with_owners(cost: Cost, job: Job, *, is_sharded: bool) -> Cost:
         optimizer=cost.optimizer + 4 * owned + WHOLE_STATE[job.optimizer] * (owned - share),
         transient=max(cost.transient, 4 * owned + messages),
         in_update=cost.in_update + 4 * owned + messages,
+        to_owners=messages,
         sent=cost.sent + elsewhere * (8 * share + 4 * owned),
     )
 

@@ -120,7 +120,9 @@ class Schedule:
         """The optimizer steps, once all gradients are there."""
         self.held["gradients"] = self.cost.gradients
         if "optimizer" not in self.inventory.offloaded:
-            self.look(temporaries=self.cost.in_update + self._of_the_step())
+            # Gloo's threads may still hold the last messages to the owners, so half are counted.
+            late = self.cost.to_owners / 2 * self.inventory.on_cpu
+            self.look(temporaries=self.cost.in_update + late + self._of_the_step())
 
     def _of_the_step(self) -> float:
         share = self.cost.stepped / max(self.job.model.trainable, 1)
@@ -140,6 +142,22 @@ class _ByFormula(Schedule):
     def update(self) -> None:
         self.held["temporaries"] = 0
         super().update()
+
+
+class _FairscaleFSDP(_ByFormula):
+    """The model is one unit, whose gradient is padded and stacked after the backward."""
+
+    def enter(self, unit: str) -> None:
+        self.held["gathered"] = self.job.mean_gathered_bytes * self.job.model.total
+
+    def begin_backward(self, unit: str) -> None:
+        self.held["temporaries"] = self.job.gathered_bytes * self.job.model.trainable
+
+    def end_backward(self, unit: str) -> None:
+        if not unit:
+            self.held["temporaries"] = 0
+            self.look(temporaries=4 * self.job.model.trainable * (2.1 + 1 / self.job.ranks))
+            self.held["gathered"], self.held["gradients"] = 0, self.cost.gradients
 
 
 class _Zero1(Schedule):
@@ -332,6 +350,7 @@ class _FSDP2(Schedule):
 
 _SCHEDULES: dict[str, type[Schedule]] = {
     "fsdp2": _FSDP2,
+    "fairscale-fsdp": _FairscaleFSDP,
     "deepspeed-zero1": _Zero1,
     "deepspeed-zero2": _Zero2,
 }
