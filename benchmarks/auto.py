@@ -4,6 +4,7 @@ Each fixed set-up of a model is measured once. For each limit, the fastest few t
 raced against `auto`. `--grid` also prints each of them, to fit the model of time to.
 """
 
+import gc
 import itertools
 import json
 import sys
@@ -22,7 +23,11 @@ from torch import Tensor, nn
 
 from stoke_like import ClipGradNormConfig, FSDP2Config, Stoke
 
-FINALISTS, ROUNDS = 3, 12
+FINALISTS, ROUNDS = 3, 10
+# Horovod's buffer of 128 MiB is above every limit, and only the first of its runs would count it.
+BACKENDS = [
+    name for name in dict.fromkeys(["ddp", "fairscale-sddp", *DRIVERS]) if name != "horovod"
+]
 CHECKPOINTINGS = (False, "selective", True)
 # A large epsilon, so that Adam does not amplify the rounding of gradients that are nearly zero.
 OPTIMIZER = {"optimizer": torch.optim.AdamW, "optimizer_kwargs": {"lr": 1e-3, "eps": 1e-4}}
@@ -69,9 +74,9 @@ class Task:
 
 
 TASKS = [
-    Task("Wide GPT", partial(GPT, 256, 3), partial(text, 32), 4, (2,), (1.25, 0.8, 0.6)),
-    Task("Long GPT", partial(GPT, 128, 4), partial(text, 128), 4, (4,), (1.25, 0.8, 0.5)),
-    Task("CNN", cnn, images, 4, (4, 2, 1), (1.25, 0.7, 0.4)),
+    Task("Wide GPT", partial(GPT, 192, 3), partial(text, 64), 4, (4,), (1.25, 0.95, 0.7)),
+    Task("Long GPT", partial(GPT, 64, 4), partial(text, 128), 4, (4,), (1.25, 0.8, 0.52)),
+    Task("CNN", cnn, images, 4, (4, 2, 1), (1.25, 0.75, 0.45)),
 ]
 
 
@@ -114,6 +119,9 @@ def started(task: Task, world: Stoke, arguments: dict[str, Any]) -> tuple[Traini
         made.append(Training(task, world, **arguments))
         return made[0]
 
+    # Each measurement collects garbage, and would otherwise go through all that was imported.
+    gc.collect()
+    gc.freeze()
     peak = measured_peak(prepare, world.device)
     return made[0], world.all_reduce(peak, "max")
 
@@ -138,31 +146,25 @@ def measured(task: Task, world: Stoke, arguments: dict[str, Any]) -> Row:
 def grid(task: Task, world: Stoke) -> list[Row]:
     """Every backend, `keep`, checkpointing and micro-batch that could win, first plain DDP.
 
-    Recomputing and splitting never save time. So a set-up is left out if it is already beaten with
-    less of them: by one that fits every limit, and is of its own backend or clearly faster.
+    Recomputing and splitting never save time. So more of them is tried only while some limit has
+    neither the set-up itself nor a clearly faster one that fits.
     """
     rows: list[Row] = []
 
-    def is_beaten(row: Row) -> bool:
+    def is_enough(row: Row) -> bool:
         fitting = [r for r in rows if r["peak"] <= min(task.limits) * rows[0]["peak"]]
-        return any(r is row or 1.2 * r["seconds"] < row["seconds"] for r in fitting)
+        return any(r is row or 1.15 * r["seconds"] < row["seconds"] for r in fitting)
 
-    keeps = {"fsdp2": ("gradients", "weights", "nothing")}
-    backends = [
-        (b, keep) for b in dict.fromkeys(["ddp", *DRIVERS]) for keep in keeps.get(b, [None])
-    ]
-    for size, checkpointing in itertools.product(task.batch_sizes, CHECKPOINTINGS):
-        for backend, keep in backends:
-            lighter = [
-                row
-                for row in rows
-                if (row["arguments"]["backend"], row["arguments"]["keep"]) == (backend, keep)
-                and row["arguments"]["activation_checkpointing"] in (False, checkpointing)
-            ]
-            if not any(map(is_beaten, lighter)):
+    for backend in BACKENDS:
+        for keep in ("gradients", "weights", "nothing") if backend == "fsdp2" else [None]:
+            own: list[tuple[object, Row]] = []
+            for size, checkpointing in itertools.product(task.batch_sizes, CHECKPOINTINGS):
+                if any(how in (False, checkpointing) and is_enough(row) for how, row in own):
+                    continue
                 arguments = {"backend": backend, "keep": keep, "batch_size_per_device": size}
                 arguments["activation_checkpointing"] = checkpointing
                 rows.append(measured(task, world, arguments))
+                own.append((checkpointing, rows[-1]))
     return rows
 
 
@@ -179,6 +181,7 @@ def against_fixed(task: Task, world: Stoke, limit: int, fixed: list[Row]) -> Row
     times = race(runners, ROUNDS, world.device, world.barrier)
     for training in runners.values():
         training.s.close()
+    gc.unfreeze()
     fastest, quartiles = min(times["ratios"].items(), key=lambda item: item[1][1])
     return {
         "label": f"{task.label} in {limit / 1e6:.0f} MB",

@@ -28,6 +28,8 @@ def by_settings(status: StokeStatus, usual: StokeStatus) -> str | None:
     """
     if status.backend == usual.backend:
         return None
+    if status.is_distributed_horovod:
+        return "It has buffers that the estimate cannot see, so it is left to horovodrun."
     ours, theirs = _meaning(status), _meaning(usual)
     changed = [name for name in ours if ours[name] != theirs[name]]
     return f"The configs give it another {changed[0]} than {usual.backend}." if changed else None
@@ -40,7 +42,6 @@ def _meaning(status: StokeStatus) -> dict[str, object]:
         "fairscale-oss": status.ddp_config.broadcast_buffers,
         "fairscale-sddp": status.sddp_config.broadcast_buffers,
     }
-    horovod, fsdp = status.horovod_config, status.fsdp_config
     wire = status.deepspeed_config.extra.get("communication_data_type", "fp32")
     quantizes = any(
         "quantized" in key and value
@@ -49,8 +50,7 @@ def _meaning(status: StokeStatus) -> dict[str, object]:
     inexact = (
         (status.oss and status.oss_config.broadcast_fp16)
         or (status.sharded and status.sddp_config.reduce_fp16)
-        or (status.fully_sharded and _divides_by_hand(fsdp))
-        or (status.is_distributed_horovod and (horovod.compression or horovod.op != "Average"))
+        or (status.fully_sharded and _divides_by_hand(status.fsdp_config))
         or (status.is_distributed_deepspeed and (wire != "fp32" or quantizes))
     )
     is_alone = status.ranks.world_size == 1

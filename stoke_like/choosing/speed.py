@@ -32,7 +32,7 @@ class Rates:
 #: the data sheet of an A100 with a fast network.
 RATES = {
     "cpu": Rates(
-        flops=6e10, flops_in_16_bits=6e10, memory=1e10, network=1e9, kernel=2e-5, collective=1e-3
+        flops=6e10, flops_in_16_bits=6e10, memory=1e10, network=1e9, kernel=2e-5, collective=7e-4
     ),
     "cuda": Rates(
         flops=2e13, flops_in_16_bits=2e14, memory=1e12, network=2e10, kernel=1e-5, collective=3e-5
@@ -55,14 +55,14 @@ _HABITS = {
     "single": Habits(0),
     "ddp": Habits(4, 0, 1e-5),
     "horovod": Habits(14, 1e-5, 1e-4),
-    "deepspeed-zero0": Habits(8, 5e-5, 5e-5),
-    "fairscale-oss": Habits(4, 0, 2e-4),
-    "deepspeed-zero1": Habits(20, 1e-4, 1e-4),
-    "fairscale-sddp": Habits(4, 1e-5, 2e-4),
-    "deepspeed-zero2": Habits(20, 2e-4, 1e-4),
+    "deepspeed-zero0": Habits(8, 3e-5, 2e-5),
+    "fairscale-oss": Habits(4, 0, 5e-5),
+    "deepspeed-zero1": Habits(20, 6e-5, 2e-5),
+    "fairscale-sddp": Habits(4, 1e-5, 4e-5),
+    "deepspeed-zero2": Habits(20, 1.5e-4, 2e-5),
     "fsdp2": Habits(18, 2e-4, 1e-4),
-    "fairscale-fsdp": Habits(38, 1e-4, 1e-4),
-    "deepspeed-zero3": Habits(20, 2e-3, 2e-4),
+    "fairscale-fsdp": Habits(38, 2e-5, 2e-5),
+    "deepspeed-zero3": Habits(20, 7e-4, 2e-4),
 }
 _UNKNOWN_HABITS = _HABITS["deepspeed-zero3"]
 #: Another library's backends refuse more loops than torch's, so they have to win by this much.
@@ -71,7 +71,7 @@ _DOUBT = 1.04
 _STEP_BYTES = 40
 #: Checkpointing handles each saved tensor in Python, and the selective kind also each kernel. These
 #: are factors on the time of a kernel's launch.
-_CHECKPOINTING, _SELECTING = 2, 3
+_CHECKPOINTING, _SELECTING = 2, 2.4
 #: The bytes a second between a GPU and its host, and that the host's optimizer gets through.
 _OFFLOAD_RATE = 2e10
 
@@ -109,7 +109,7 @@ class Speed:
     def _micro_batch(self, candidate: Candidate, estimate: Estimate) -> float:
         rates = self.rates
         flops = rates.flops_in_16_bits if PRECISIONS[candidate.precision].mixed else rates.flops
-        kernels = estimate.operations
+        kernels: float = estimate.operations
         if candidate.checkpointing:
             kernels *= _SELECTING if candidate.checkpointing == "selective" else _CHECKPOINTING
         # Each micro-batch after the first reads the gradients so far, and adds its own.
