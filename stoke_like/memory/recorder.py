@@ -53,7 +53,7 @@ class Recorder(TorchDispatchMode):
     """A mode in which operators run on `fakes`, and which follows the memory that they make."""
 
     def __init__(self, fakes: Fakes, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.fakes, self.device = fakes, device
         self.events: list[Event] = []
         self.live = self.peak = self.flops = self.operations = self.moved = 0

@@ -1,7 +1,7 @@
 """What an optimizer keeps, and what its step takes for a while, from a step on fake tensors."""
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
@@ -77,7 +77,7 @@ def _traced(
             # torch's default on CUDA, which it does not take for fake tensors.
             if group.get("foreach", False) is None and not group.get("fused"):
                 group["foreach"] = True
-        for hooks in GLOBAL_STEP_HOOKS:
+        for hooks in cast(tuple[Any, ...], GLOBAL_STEP_HOOKS):
             undo.callback(hooks.update, dict(hooks))
             hooks.clear()
         recorder.peak = recorder.live

@@ -167,7 +167,7 @@ class _Run:
             if vars(layer).get("gradient_checkpointing") is True:
                 own["gradient_checkpointing"] = True
             if isinstance(layer, nn.SyncBatchNorm):
-                own["forward"] = partial(_BatchNorm.forward, twins[layer])
+                own["forward"] = partial(_BatchNorm.forward, cast(_BatchNorm, twins[layer]))
         recorder.leaves = set(map(id, made.values()))
         if what.trains and not module.training:
             twins[module].train()
@@ -189,7 +189,7 @@ class _Run:
             with self._precision.autocast():
                 loss, _labels = assumed_loss(output, function)
             recorder.note(Moment.BEGIN_BACKWARD, "")
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             recorder.note(Moment.END_BACKWARD, "")
         return Trace(
             events=tuple(recorder.events),
@@ -246,5 +246,5 @@ def _on_gradient(nest: Any, call: Callable[[], None]) -> None:
     """Have `call` run when the backward reaches the first tensor of `nest` that was computed."""
     for tensor in tensors_in(nest):
         if tensor.grad_fn is not None:
-            tensor.register_hook(lambda _: call())  # type: ignore[no-untyped-call]
+            tensor.register_hook(lambda _: call())
             return

@@ -108,7 +108,7 @@ def test_the_other_backends_err_high(backend):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("cut", ["tensor", "context"])
-def test_a_cut_errs_high(cut):
+def test_a_cut_is_within_a_tenth(cut):
     own = {"backend": "ddp", cut: 2}
     cases = [("llama", "adamw", own), ("llama", "sgd", own | {"checkpointing": True})]
-    assert not outside(cases, 2, 0.95, 1.3)
+    assert not outside(cases, 2)

@@ -77,7 +77,8 @@ def _peaks(backend: str, job: Job, memory: float | None, tracer: Tracer | None) 
         return {"peak_bytes": peak, "fits": None if memory is None else peak <= memory}
 
     cost = cost_of(backend, job)
-    figures = sized(round(cost.held + cost.transient)) | {"communicated_bytes": round(cost.sent)}
+    figures = sized(round(cost.held + cost.transient))
+    figures["communicated_bytes"] = round(cost.sent)
     if tracer is None:
         return figures
     estimate = tracer(backend, job, False)
