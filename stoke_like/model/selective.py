@@ -75,10 +75,10 @@ class _Pass(TorchDispatchMode):
     def _key(self, kernel: Any, args: Any) -> Hashable | None:
         """None for a call that runs in every pass.
 
-        A product of constants may fill a cache, and a backward inside the block recomputes it, so
-        either would be counted by one pass only.
+        A product that takes no gradient may fill a cache, and a backward inside the block
+        recomputes it. Either would be counted by one pass only, and a later call get its result.
         """
-        if kernel not in _KEPT or backward_id() != self._backward:
+        if kernel not in _KEPT or backward_id() != self._backward or _is_under_no_grad():
             return None
         tensors = [item for item in args if isinstance(item, Tensor)]
         if not any(tensor.requires_grad for tensor in tensors):
@@ -112,6 +112,13 @@ class _LaterPass(_Pass):
         if skip_draws is not None:
             skip_draws()
         return result
+
+
+def _is_under_no_grad() -> bool:
+    """A custom function's forward does not count. It has forward-mode gradients off as well."""
+    if torch.is_grad_enabled():
+        return False
+    return torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
 
 
 def _copy(result: Any) -> Any:

@@ -51,6 +51,26 @@ def with_a_table(block, x):
     return (block.a(x) + (torch.eye(8) @ torch.eye(8))[0] + block.table[0]).sin()
 
 
+def with_a_statistic(block, x):
+    with torch.no_grad():
+        if not hasattr(block, "spread"):
+            block.spread = block.a(x).std()
+        gate = block.a(2 * x)
+    return (block.b(x) * gate / block.spread).sin()
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient.float() @ weight.T, (x.float().mT @ gradient.float()).sum(0)
+
+
 def with_a_gradient_inside(block, x):
     (slope,) = torch.autograd.grad(block.b(block.b(x).sin()).sin().sum(), x, create_graph=True)
     return block.b(slope).sin()
@@ -67,6 +87,8 @@ BODIES = {
         F.scaled_dot_product_attention(m.a(x), m.b(x), x, dropout_p=0.5)
     ),
     "a table made once": with_a_table,
+    "a statistic made once": with_a_statistic,
+    "a custom function": lambda m, x: Product.apply(x, m.b.weight).sin(),
     "a checkpoint inside": lambda m, x: m.a(checkpoint(m.a, x, use_reentrant=False).sin()).sin(),
     "a gradient inside": with_a_gradient_inside,
 }
@@ -129,7 +151,9 @@ def test_its_memory_lies_between_keeping_all_and_nothing():
         assert peak_of(fake) == pytest.approx(selected, rel=0.05)
 
 
-@pytest.mark.parametrize("body", ["dropout", "in place", "convolution", "attention with dropout"])
+@pytest.mark.parametrize(
+    "body", ["dropout", "in place", "convolution", "attention with dropout", "a custom function"]
+)
 def test_no_product_is_computed_twice(body):
     model, flops = nn.Sequential(Block(BODIES[body]), Block(BODIES[body])), []
     for how in (False, "selective", True):
