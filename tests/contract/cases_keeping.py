@@ -44,6 +44,9 @@ def keeping_sends_each_unit_once(job, keep, gathers, reductions):
         assert counts["c10d._allgather_base_.default"] == gathers
         assert counts["c10d._reduce_scatter_base_.default"] == reductions
         assert gathered_bytes(s) == 0
+        # From now on these are compared by value, which must find nothing to gather.
+        for parameter in s.model_access.parameters():
+            parameter.to_local()
     with torch.no_grad():
         s.model(job.samples(2)[0])
     assert gathered_bytes(s) == 0
@@ -116,9 +119,8 @@ def keeping_through_windows_that_are_dropped(job, keep):
     job.same_weights(s, model)
 
 
-def _through_the_shard(model):
-    weight = model.blocks[0].linear.weight
-    (weight.to_local() if hasattr(weight, "to_local") else weight).mul_(0.5)
+def _shard(weight):
+    return weight.to_local() if hasattr(weight, "to_local") else weight
 
 
 class _EditsItsBlock(Net):
@@ -134,7 +136,9 @@ def keeping_follows_edits_in_a_window(job, keep):
         lambda model: model.head.weight.data.clamp_(-0.1, 0.1),
         lambda model: nn.init.eye_(model.blocks[1].linear.weight),
         lambda model: model.load_state_dict({k: 2 * v for k, v in model.state_dict().items()}),
-        _through_the_shard,
+        lambda model: _shard(model.blocks[0].linear.weight).mul_(0.5),
+        lambda model: _shard(model.blocks[0].linear.bias).data.mul_(0.5),
+        lambda model: _shard(model.state_dict()["head.weight"]).mul_(0.5),
     ]
     for build in (Net, _EditsItsBlock):
         s, model = job.stoke(job.model(build), **keeping(keep, 2)), job.model(build).to(job.device)

@@ -19,6 +19,7 @@ from stoke_like.backends.fsdp2.borrowing import Borrowing
 from stoke_like.backends.fsdp2.internals import (
     assign_parametrized_with,
     local_tensor,
+    memory_of,
     replace_local_tensor,
 )
 from stoke_like.errors import StokeError
@@ -66,7 +67,7 @@ class ShardedTensors:
         self._mesh, self._ranks = mesh, ranks
         self._gatherer, self._edits, self._borrowing = gatherer, edits, borrowing
         sharded = [entry for entry in table.values() if isinstance(entry.parameter, DTensor)]
-        self._entries = {_memory_of(entry.parameter): entry for entry in sharded}
+        self._entries = {memory_of(entry.parameter): entry for entry in sharded}
         #: What `.data` has returned for each parameter.
         self._aliases: dict[str, list[weakref.ref[Tensor]]] = {}
         self._assigned: set[str] = set()
@@ -195,9 +196,7 @@ class ShardedTensors:
                 result = result.redistribute(placements=self._replicated)
         for view in tensors_in(result) if isinstance(source, DTensor) else ():
             is_view = view is not source and (view._base is not None or name in ("data", "detach"))
-            if is_view and (
-                _PASSING_COPY in vars(source) or _memory_of(view) != _memory_of(source)
-            ):
+            if is_view and (_PASSING_COPY in vars(source) or memory_of(view) != memory_of(source)):
                 vars(view)[_PASSING_COPY] = True
         if name == "data" and (entry := self._entry_of(source)) is not None:
             alive = [alias for alias in self._aliases.get(entry.name, ()) if alias() is not None]
@@ -249,7 +248,7 @@ class ShardedTensors:
         return entry is not None and tensor is entry.parameter and tensor.requires_grad
 
     def _entry_of(self, tensor: Tensor) -> ParameterEntry | None:
-        return self._entries.get(_memory_of(tensor)) if isinstance(tensor, DTensor) else None
+        return self._entries.get(memory_of(tensor)) if isinstance(tensor, DTensor) else None
 
     def _call_for(self, tensor: DTensor, what: str) -> contextlib.AbstractContextManager[None]:
         if _is_replicated(tensor):
@@ -302,10 +301,6 @@ def _run_of(tensors: list[DTensor]) -> ShardedTensors | None:
     runs = [run for run in _runs if any(tensor.device_mesh == run._mesh for tensor in tensors)]
     owners = (run for run in runs if any(map(run._entry_of, tensors)))
     return next(owners, runs[0] if runs else None)
-
-
-def _memory_of(tensor: Tensor) -> int:
-    return memory_id(local_tensor(tensor))
 
 
 def _has_an_empty_shard(tensor: Tensor) -> bool:

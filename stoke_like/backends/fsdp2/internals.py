@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 
 from stoke_like.runtime.autograd import fill_missing_gradient
 from stoke_like.runtime.patching import call_before, do_nothing, intercept, replace
+from stoke_like.runtime.torch_internals import memory_id
 
 
 def initialize_now(root: nn.Module) -> None:
@@ -259,6 +260,11 @@ def assign_parametrized_with(handler: Callable[..., None]) -> None:
 def local_tensor(tensor: Any) -> Tensor:
     """A DTensor's shard, without a node in the graph. Any other tensor is returned as it is."""
     return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The `memory_id` of a DTensor's shard, or of any other tensor."""
+    return memory_id(local_tensor(tensor))
 
 
 def replace_local_tensor(tensor: Any, local: Tensor) -> None:

@@ -6,14 +6,19 @@ is, and only its memory is held, as a cache that the next gather looks at first.
 """
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from stoke_like.backends.fsdp2 import internals
+from stoke_like.backends.fsdp2.internals import memory_of
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.parameters import ParameterEntry
+from stoke_like.runtime.patching import call_before
 from stoke_like.runtime.torch_internals import backward_id
 from stoke_like.weights.watch import CopyWatch
 
@@ -72,12 +77,16 @@ class _KeptUnit:
         self.is_suspect = False
         #: Whether the model's own code has edited it since its last gather.
         self.was_edited = False
+        #: The parameters whose shards `to_local()` has given out. A write there leaves no trace.
+        self.given_out: dict[str, ParameterEntry] = {}
         self._is_dropped = False
         self._versions = 0
+        _follow_to_local()
+        _owners.update({memory_of(entry.parameter): self for entry in entries})
 
     def may_be_stale(self) -> bool:
         """Whether this rank has seen a write to the shards or the copies since the gather."""
-        return self.is_suspect or self._versions != self._count_writes()
+        return self.is_suspect or self._versions != self._count_writes() or self._values_differ()
 
     def has_gradient_hook(self) -> bool:
         """Whether the script has a hook that runs when a sharded gradient has been added to."""
@@ -101,10 +110,35 @@ class _KeptUnit:
         return True
 
     def _count_writes(self) -> int:
-        """Counts also those that are not reported, as by `torch.distributed.checkpoint.load`."""
+        """Counts also those that are not reported, as a library's operations on the shards."""
         shards = [entry.parameter for entry in self.entries]
         with torch._C.DisableTorchFunctionSubclass():
             return sum(p._version + internals.local_tensor(p)._version for p in shards)
+
+    def _values_differ(self) -> bool:
+        """Compare the shards that were given out with their copies. It waits for the device."""
+        for watch in self._watches() if self.given_out else ():
+            entry = self.given_out.get(watch.name)
+            if entry is not None and watch.tensor.untyped_storage().nbytes():
+                copy = entry.shard.part_of(watch.tensor.detach())
+                if not torch.equal(copy, entry.shard.master.detach().to(copy)):
+                    return True
+        return False
+
+
+# By the memory of each shard, which its unit keeps alive.
+_owners: "weakref.WeakValueDictionary[int, _KeptUnit]" = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def _follow_to_local() -> None:
+    call_before(DTensor, "to_local", _note_given_out)
+
+
+def _note_given_out(tensor: Tensor, **_: object) -> None:
+    if torch.compiler.is_compiling() or (unit := _owners.get(memory := memory_of(tensor))) is None:
+        return
+    unit.given_out |= {e.name: e for e in unit.entries if memory_of(e.parameter) == memory}
 
 
 class KeepingWhole(Keeping):
