@@ -39,7 +39,7 @@ class Communicator:
     Ranks are counted within the group, and "main" is its rank 0. `Mesh` has one for each axis.
     Tensors on the accelerator travel on `group`. Everything else travels on `host_group`, over
     Gloo, so that control messages never wait for the device. Objects and small tensors go by
-    `links` on the given `channel`, in few hops. Another transport keeps its own algorithms.
+    `links`, in few hops. Another transport keeps its own algorithms.
     """
 
     def __init__(
@@ -51,7 +51,6 @@ class Communicator:
         lockstep: Lockstep | None = None,
         timeout: float = 600.0,
         label: str = "",
-        channel: int = 0,
     ) -> None:
         self._lockstep = lockstep
         self._label = label
@@ -61,7 +60,7 @@ class Communicator:
         self.host_group = host_group
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
-        self._links = Links(host_group, channel) if host_group and self.size > 1 else None
+        self._links = Links(host_group) if host_group and self.size > 1 else None
         #: The links, where they are to take the place of the transport's own collectives.
         self._tree = self._links if self._links and self._links.is_gloo else None
 
@@ -86,11 +85,6 @@ class Communicator:
         """The connections to the other ranks, of which there must be some."""
         assert self._links is not None
         return self._links
-
-    @property
-    def has_channels(self) -> bool:
-        """Whether another thread can exchange objects on `host_group`, on a channel of its own."""
-        return self._tree is not None
 
     @property
     def uses_nccl(self) -> bool:

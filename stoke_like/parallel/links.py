@@ -16,20 +16,19 @@ from stoke_like.liveness.pauses import gloo_of, timeout_of
 
 T = TypeVar("T")
 
-# Far from the tags that a script gives its own messages on the same group.
-_FIRST_TAG = 0x57000000
+# Far from the tags that a script gives its own messages on the same group. MPI need not take one
+# above 32,767.
+_GLOO_TAG, _OTHER_TAG = 0x57000000, 2**15 - 1
 
 
 class Links:
-    """One rank's connections to the others of a group, on one `channel`.
+    """One rank's connections to the others of a group, for one thread at a time."""
 
-    Messages on different channels never mix, so each thread can have its own on the same sockets.
-    """
-
-    def __init__(self, group: dist.ProcessGroup, channel: int = 0) -> None:
-        self._group, self._tag = group, _FIRST_TAG + channel
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
         self.rank, self.size = group.rank(), group.size()
         self.is_gloo = gloo_of(group) is not None
+        self._tag = _GLOO_TAG if self.is_gloo else _OTHER_TAG
 
     def start_sending(self, message: Tensor, to: int) -> dist.Work:
         """Begin to send a contiguous CPU tensor. The result must be passed to `finish`."""

@@ -4,7 +4,6 @@ Code that communicates takes the axis that it means, such as `mesh.data`, and no
 Under plain data parallelism most axes are one and the same object, so they cost nothing.
 """
 
-import itertools
 import sys
 from typing import NamedTuple
 
@@ -15,9 +14,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stoke_like.parallel.communicator import Communicator, transport_timeout
 from stoke_like.runtime.open_files import allow_sockets
-
-# Several runs may each have a thread on the same group.
-_channels = itertools.count(1)
 
 
 class Axis(NamedTuple):
@@ -115,14 +111,13 @@ class Mesh:
         return self._new_group("data", "nccl" if self.world.uses_nccl else None)
 
     def world_for_a_thread(self) -> Communicator:
-        """All ranks again, for objects and vectors that are sent beside the main thread's."""
-        world = self.world
-        if world.size == 1:
+        """All ranks again, for host messages that run beside those of the main thread.
+
+        They need sockets of their own: when one wait times out, Gloo closes all of its group's.
+        """
+        if self.world.size == 1:
             return Communicator.alone(self.device)
-        if world.has_channels:
-            channel = world.broadcast(next(_channels))
-            return Communicator(self.device, world.host_group, world.host_group, channel=channel)
-        group = new_host_group(world.timeout)
+        group = new_host_group(self.world.timeout)
         self._groups.append(group)
         return Communicator(self.device, group, group)
 

@@ -6,7 +6,10 @@ import random
 import re
 import shutil
 import sys
+import threading
+import time
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +31,7 @@ from torch import nn
 
 from stoke_like import CheckpointError, StokeWarning
 from stoke_like.checkpoint import writing
+from stoke_like.parallel import links
 from stoke_like.status import BACKENDS
 
 DISTRIBUTED = [name for name in BACKENDS if name != "single"]
@@ -78,6 +82,25 @@ def unshared(folder):
             shutil.copytree(folder / "shared0", "only_here")
         shutil.copytree(folder / f"shared{rank}", "look_alike")
         return errors | {name: error(s.resume, name) for name in ("only_here", "look_alike")}
+
+
+def late_in_the_background(folder):
+    """Rank 1 writes for longer than the save's thread waits, which is made a short time here."""
+    timeout_of, write_own = links.timeout_of, writing._write_own
+
+    def short_for_the_save(gloo):
+        is_save = threading.current_thread().name == "stoke-save"
+        return timedelta(seconds=0.2) if is_save else timeout_of(gloo)
+
+    with stoke(backend="ddp") as s:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(links, "timeout_of", short_for_the_save)
+            patch.setattr(writing, "_write_own", lambda *a: time.sleep(s.rank) or write_own(*a))
+            s.save(folder, blocking=False)
+            with pytest.raises(RuntimeError):
+                s.wait_for_save()
+        train(s).save(folder)
+        return s.optimizer_steps
 
 
 def _kilobytes(field):
@@ -171,6 +194,11 @@ def test_a_path_that_the_ranks_do_not_share_raises_on_all(unshared_errors, call)
 def test_different_paths_raise_on_all(unshared_errors):
     for errors in unshared_errors:
         assert "different paths: runs0, runs1" in errors["paths"]
+
+
+def test_a_background_save_that_times_out_leaves_the_training_connected(tmp_path):
+    with forked(2) as ranks:
+        assert ranks.call(late_in_the_background, tmp_path) == [1, 1]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
