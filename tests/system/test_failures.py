@@ -54,6 +54,9 @@ RUNS = {
     "finishes": case("one_rank", does="finish"),
     "store_killed": case("one_rank", does="SIGKILL", who=0),
     "raises_in_with": case("one_rank", 3, does="raise", closing=True, backend="fsdp2"),
+    # Only from four ranks on do they learn of each other through surveys.
+    "raises_among_four": case("one_rank", 4, does="raise"),
+    "killed_in_survey": case("killed_in_its_survey", 4),
     "raises_own_collective": case("one_rank", does="raise", call="own"),
     "raises_about_gloo": case("own_error_that_names_gloo"),
     "all_raise": case("all_raise", 3),
@@ -180,6 +183,12 @@ def test_a_rank_that_finishes_early_is_named(runs):
 def test_a_dead_rank_is_named_with_its_last_call(runs, run, survivor, within):
     assert_fails(runs[run][survivor], f"rank {1 - survivor} was last seen past step()", within)
     assert f"rank {survivor} is in " in runs[run][survivor].err
+
+
+def test_a_rank_that_dies_in_its_survey_is_named(runs):
+    first, second, _, last = runs["killed_in_survey"]
+    for rank in (first, second, last):
+        assert_fails(rank, "rank 2 was last seen past step()", PROMPT)
 
 
 @pytest.mark.parametrize("run", [name for name in RUNS if name.startswith("raises_")])

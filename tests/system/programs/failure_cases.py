@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from stoke_like import Stoke, StokeError
 from stoke_like.liveness.lockstep import Lockstep
+from stoke_like.liveness.surveys import Surveys
 from stoke_like.parallel import rendezvous
 from stoke_like.status import StokeStatus
 
@@ -88,6 +89,16 @@ def one_rank(does, who=1, call="train", closing=False, **options):
         else:
             time.sleep(options["timeout"])
             train(s, 1)
+
+
+def killed_in_its_survey(**options):
+    """Rank 2 has claimed the turn to read all heartbeats, and never publishes them."""
+    s = stoke(**options)
+    if s.rank == 2:
+        Surveys._take = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        while True:
+            s._run.mesh.world._lockstep.heartbeat.refresh()
+    train(s, 1)
 
 
 def stuck_in_the_same_call(**options):
