@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from stoke_like import ClipGradNormConfig, FSDP2Config, Stoke
 
-FINALISTS, ROUNDS = 3, 10
+FINALISTS, ROUNDS = 3, 20
 # Horovod's buffer of 128 MiB is above every limit, and only the first of its runs would count it.
 BACKENDS = [
     name for name in dict.fromkeys(["ddp", "fairscale-sddp", *DRIVERS]) if name != "horovod"
@@ -179,20 +179,20 @@ def against_fixed(task: Task, world: Stoke, limit: int, fixed: list[Row]) -> Row
     if world.is_main:
         require_same(weights, 1e-5)
     times = race(runners, ROUNDS, world.device, world.barrier)
+    chosen = str(auto)
     for training in runners.values():
         training.s.close()
     gc.unfreeze()
     fastest, quartiles = min(times["ratios"].items(), key=lambda item: item[1][1])
-    return {
-        "label": f"{task.label} in {limit / 1e6:.0f} MB",
+    row = {
+        "label": f"{task.label} in {limit / 1e6:.1f} MB",
+        "base": "Fastest fixed",
         "seconds": times["seconds"] * quartiles[1],
         "ratios": {"stoke_like": [1 / ratio for ratio in reversed(quartiles)]},
         "target": 1.1,
-        "peak_over_limit": peak / limit,
-        "text": f"chose {auto}, whose peak is {peak / limit:.2f} of the limit"
-        + " (too much)" * (peak > limit)
-        + f"; the fastest of {len(fitting)} that fit is {fastest}",
+        "cells": {"Peak over limit": f"{peak / limit:.2f}", "Chosen": chosen, "Fastest": fastest},
     }
+    return row | {"text": "the peak is above the limit"} if peak > limit else row
 
 
 def main() -> None:

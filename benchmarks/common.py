@@ -88,7 +88,7 @@ def long_race(
         row = from_main(_summary(times, _SERIES))
         spread = max(high / low for low, _, high in row["ratios"].values())
         if spread <= 1.03 or turns >= _MOST_TURNS:
-            return row | {"turns": turns}
+            return row | {"cells": {"Turns": turns}}
         for name, more in _take_turns(runners, 4 * _SERIES, device, line_up).items():
             times[name] += more
 

@@ -42,14 +42,13 @@ def rows(s: Stoke) -> list[Row]:
                 raise SystemExit(f"{case} was not traced, because {estimate.untraced}.")
             peak = measure(workload, optimizer, candidate, s.device)
             ratios.setdefault(label, {})[case] = estimate.peak / peak
-    return [{"label": label, "text": _described(own)} for label, own in ratios.items()]
+    return [_row(label, own) for label, own in ratios.items()]
 
 
-def _described(ratios: dict[str, float]) -> str:
-    low, high = min(ratios.values()), max(ratios.values())
-    verdict = "" if low >= 0.9 and high <= 1.1 else ", NOT within 10%"
-    each = "; ".join(f"{case} {ratio:.3f}" for case, ratio in ratios.items())
-    return f"{low:.3f} to {high:.3f}{verdict} ({each})"
+def _row(label: str, ratios: dict[str, float]) -> Row:
+    row: Row = {"label": label, "cells": {case: f"{ratio:.2f}" for case, ratio in ratios.items()}}
+    is_close = all(0.9 <= ratio <= 1.1 for ratio in ratios.values())
+    return row if is_close else row | {"text": "not within 10%"}
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from by_hand import DRIVERS
+from tables import table
 
 HERE = Path(__file__).parent
 # Freed memory goes back to the system at once, so that the resident size is what is in use.
@@ -18,6 +19,10 @@ EXACT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "16384"}
 TITLES = {
     "one-process": "One process: time per micro-step",
     "backends": "Several ranks: time per update",
+    "keep": "FSDP2 with accumulation 4: time and bytes per update",
+    "auto": 'backend="auto" beside the fastest fixed set-up that fits: time per update',
+    "estimate": "The memory estimate over the measured peak",
+    "scale": "The control plane, by the number of ranks",
     "muon": "Muon with AdamW on several ranks: time per update",
     "tensor-parallel": "Tensor parallelism beside parallelize_module: time per update",
     "memory": "Several ranks: peak memory",
@@ -46,42 +51,17 @@ def measure(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
             return run([*launch, str(HERE / "checkpoints.py"), folder])
     if part == "muon":
         return run([*launch, str(HERE / "muon.py")])
-    if part == "tensor-parallel":
-        return run([*launch, str(HERE / "tensor_parallel.py")]) if ranks > 1 else []
+    if part in ("tensor-parallel", "keep", "auto"):
+        return run([*launch, str(HERE / f"{part.replace('-', '_')}.py")]) if ranks > 1 else []
+    if part == "estimate":
+        command = [str(HERE / "estimate.py"), *gpu]
+        return [*run(command), *(run([*launch, *command]) if ranks > 1 else [])]
+    if part == "scale":
+        return run([str(HERE / "scale.py")])
     flags = ["--memory"] if part == "memory" else []
     env = EXACT_MEMORY if flags else {}
     script = str(HERE / "backends.py")
     return [row for name in args.backends for row in run([*launch, script, name, *flags], **env)]
-
-
-def table(rows: list[dict[str, Any]]) -> str:
-    timed = [row for row in rows if "ratios" in row]
-    names = list(dict.fromkeys(name for row in timed for name in row["ratios"]))
-    lines = [["Case", "By hand", *names], ["---"] * (len(names) + 2)]
-    for row in timed:
-        cells = [_ratio(row["ratios"].get(name)) for name in names]
-        lines.append([row["label"], _amount(row), *cells])
-    notes = [f"- {row['label']}: {row['text']}" for row in rows if "text" in row]
-    notes += [
-        f"- {row['label']}: above its limit of {row['target']:.2f}"
-        for row in timed
-        if row["target"] is not None and row["ratios"]["stoke_like"][1] > row["target"]
-    ]
-    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes])
-
-
-def _ratio(quartiles: list[float] | None) -> str:
-    if quartiles is None:
-        return ""
-    low, median, high = quartiles
-    return f"{median:.2f}" + (f" ({low:.2f}-{high:.2f})" if high > low else "")
-
-
-def _amount(row: dict[str, Any]) -> str:
-    if "bytes" in row:
-        return f"{row['bytes'] / 1e6:.0f} MB"
-    milliseconds = 1e3 * row["seconds"] / row.get("per", 1)
-    return f"{milliseconds:.{2 if milliseconds < 10 else 0}f} ms"
 
 
 def chart(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
