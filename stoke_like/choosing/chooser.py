@@ -1,5 +1,6 @@
 """Making the choice for a run, or checking the script's own, and saying what came of it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -166,7 +167,9 @@ class Chooser:
         """The arguments of `Stoke` that take the place of "auto"."""
         asked = self._asked
         arguments = [f'backend="{selection.backend}"'] if asked.chooses_backend else []
-        if selection.keep:
+        if selection.keep and asked.request.given_configs:
+            arguments.append(f'keep="{selection.keep}" in an FSDP2Config among your configs')
+        elif selection.keep:
             arguments.append(f'configs=[FSDP2Config(keep="{selection.keep}")]')
         if open_choices.chooses_checkpointing(asked):
             shown = repr(selection.checkpointing).replace("'", '"')
@@ -182,5 +185,5 @@ def _grouped(passed_over: Mapping[str, str]) -> list[str]:
     for name, reason in passed_over.items():
         if name != "single":
             cause = reason.partition(". ")[0].removesuffix(".")
-            groups.setdefault(cause.replace(name, "it"), []).append(name)
+            groups.setdefault(re.sub(rf"\b{name}\b", "it", cause), []).append(name)
     return [f"{', '.join(names)}: {cause}." for cause, names in groups.items()]

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stoke_like.choosing.refusals import hooked_layer
 from stoke_like.cutting.twins import apart_from_the_run
 from stoke_like.memory.batches import Batch
+from stoke_like.memory.trace import set_training
 from stoke_like.runtime.nests import map_tensors
 
 
@@ -18,13 +20,15 @@ def rejection(module: nn.Module, batch: Batch, untraced: str) -> str | None:
     """The message for a batch whose trace has failed with `untraced`, if the batch is to blame.
 
     It is, if a copy of the model on the meta device fails with the same kind of error, and that
-    error is not about the device. Unlike the trace's copy, this one has the script's hooks.
+    error is not about the device. A model with the script's hooks gets the benefit of the doubt:
+    they may be what mends the arguments, and must not see a batch that is none of the run's.
     """
-    if " raises " not in untraced:
+    if " raises " not in untraced or hooked_layer(module, set(module.modules())) is not None:
         return None
     try:
         held = itertools.chain(module.parameters(), module.buffers())
         twin = copy.deepcopy(module, {id(tensor): _on_meta(tensor) for tensor in held})
+        set_training(twin, False)
         example: Any = map_tensors(_on_meta, batch)
     except Exception:
         return None
@@ -35,7 +39,7 @@ def rejection(module: nn.Module, batch: Batch, untraced: str) -> str | None:
             torch.compiler.set_stance("force_eager"),
             warnings.catch_warnings(action="ignore"),
         ):
-            twin.eval()(*args, **kwargs)
+            twin(*args, **kwargs)
     except Exception as error:
         kind, text = type(error).__name__, str(error).strip().partition("\n")[0].rstrip(".")
         is_the_devices = isinstance(error, NotImplementedError) or "meta" in str(error).lower()

@@ -20,7 +20,13 @@ from stoke_like.training.combined_optimizer import members_of
 from stoke_like.validation.open_choices import Selection, stand_in
 from stoke_like.validation.resolution import Resolution
 
+#: Of an estimate, what counts at its largest over the ranks, and what counts if any rank has it.
 _FIGURES = ("peak", "sent", "flops", "operations", "moved")
+_FINDINGS = ("untraced", "has_guessed", "written_buffers", "changed_again")
+
+
+class Refused(StokeError):
+    """Raised on all ranks alike for a set-up that cannot run, so a search may go on after it."""
 
 
 @attrs.frozen
@@ -59,7 +65,7 @@ class Judge:
         """The figures of one set-up.
 
         Raises:
-            StokeError: On all ranks, if the model rejects the set-up or an example batch on any.
+            Refused: On all ranks, if the model rejects the set-up or an example batch on any.
         """
         candidate = candidate_for(selection.applied_to(asked))
         if candidate not in self._estimates:
@@ -73,20 +79,16 @@ class Judge:
             own = self._estimator.estimate(candidate)
         except StokeError as error:
             own, failure = Estimate(peak=0, parts={}, sent=0), error
-        flags = [failure is not None, not own.is_traced, bool(own.written_buffers), own.has_guessed]
-        *figures, fails, untraced, writes, guesses = largest(
-            world, [*(getattr(own, name) for name in _FIGURES), *flags]
-        )
+        figures = [getattr(own, name) for name in _FIGURES]
+        flags = [bool(getattr(own, name)) for name in _FINDINGS]
+        fails, *most = largest(world, [failure is not None, *figures, *flags])
         if fails:
-            raise StokeError(first_found(world, failure and str(failure))) from failure
-        largest_figures: dict[str, Any] = dict(zip(_FIGURES, map(int, figures), strict=True))
-        agreed = attrs.evolve(own, **largest_figures, has_guessed=bool(guesses))
-        if untraced:
-            agreed = attrs.evolve(agreed, untraced=first_found(world, own.untraced))
-        if writes:
-            written = first_found(world, own.written_buffers or None)
-            agreed = attrs.evolve(agreed, written_buffers=written or ())
-        return agreed
+            raise Refused(first_found(world, failure and str(failure))) from failure
+        agreed: dict[str, Any] = dict(zip(_FIGURES + _FINDINGS, map(int, most), strict=True))
+        for name in _FINDINGS:
+            if agreed.pop(name):
+                agreed[name] = first_found(world, getattr(own, name) or None)
+        return attrs.evolve(own, **agreed)
 
     def against_settings(self, asked: Resolution, backend: str) -> str | None:
         """Why the request rules out a backend, on any rank."""

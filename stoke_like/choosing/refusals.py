@@ -19,6 +19,9 @@ from stoke_like.training.combined_optimizer import members_of
 from stoke_like.training.optimizer_binding import Divider
 from stoke_like.training.optimizer_probe import OptimizerSharding, needs_of
 
+#: The packages whose hooks are made to run under checkpointing.
+_HARMLESS_HOOKS = ("torch.nn.utils.", "transformers.", "peft.")
+
 
 def by_settings(status: StokeStatus, usual: StokeStatus) -> str | None:
     """Why the configs rule out this backend, where `usual` is the one that the ranks have met by.
@@ -91,15 +94,19 @@ def by_objects(
 
 def _check_layers(status: StokeStatus, module: nn.Module) -> None:
     """Refuse what the backends that gather layers one by one would find only later."""
+    gathered = set(module.modules())
     if status.backend == "fsdp2":
         with warnings.catch_warnings(action="ignore", category=StokeWarning):
-            check_types(module, choose_units(module, status.fsdp2_config))
+            check_types(module, units := choose_units(module, status.fsdp2_config))
+        gathered = set(units.values())
     guesses_units = {
         "fsdp2": status.fsdp2_config.wrap is None,
         "deepspeed-zero3": status.deepspeed_config.zero_optimization.leaf_module is None,
     }
     for name, layer in module.named_modules() if guesses_units.get(status.backend) else ():
-        if isinstance(layer, nn.AdaptiveLogSoftmaxWithLoss) or _drops_layers(layer):
+        routes = name.rpartition(".")[2] == "experts" and not gathered.isdisjoint(layer.children())
+        routes &= isinstance(layer, nn.ModuleList | nn.ModuleDict)
+        if routes or isinstance(layer, nn.AdaptiveLogSoftmaxWithLoss) or _drops_layers(layer):
             raise StokeError(
                 f"{repr(name) if name else 'The model'} runs other layers on each rank, which "
                 f"{status.backend} would gather one by one."
@@ -143,7 +150,24 @@ def against_checkpointing(module: nn.Module, written_buffers: Collection[str]) -
     for name in written_buffers:
         layer = module.get_submodule(name.rpartition(".")[0])
         if layer in inside and not isinstance(layer, _NormBase):
-            return f"The forward changes {name!r}, which a recomputation would do a second time."
+            return changed_twice(repr(name))
+    if (hooked := hooked_layer(module, inside)) is not None:
+        return f"{hooked!r} has a forward hook, which a recomputation would call a second time."
+    return None
+
+
+def changed_twice(what: str) -> str:
+    """The reason against checkpointing a block that changes `what`."""
+    return f"The forward changes {what}, which a recomputation would do a second time."
+
+
+def hooked_layer(module: nn.Module, among: Collection[nn.Module]) -> str | None:
+    """The name of one of these layers with a forward hook of the script's, which no trace calls."""
+    for name, layer in module.named_modules():
+        hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+        homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
+        if layer in among and not all(home.startswith(_HARMLESS_HOOKS) for home in homes):
+            return str(name)
     return None
 
 

@@ -9,9 +9,8 @@ import attrs
 
 from stoke_like.choosing import refusals
 from stoke_like.choosing.candidates import candidate_for
-from stoke_like.choosing.judge import Judge, Option
+from stoke_like.choosing.judge import Judge, Option, Refused
 from stoke_like.choosing.limit import Limit
-from stoke_like.errors import StokeError
 from stoke_like.validation import open_choices
 from stoke_like.validation.open_choices import Selection
 from stoke_like.validation.resolution import Resolution
@@ -100,7 +99,7 @@ class Search:
             try:
                 for keep in _KEEPS if has_keep else (None,):
                     yield self._judge.option(asked, attrs.evolve(plain, keep=keep))
-            except StokeError as error:
+            except Refused as error:
                 self.passed_over[backend] = str(error)
 
     def _checkpointings_to_try(self) -> tuple[Any, ...]:
@@ -154,16 +153,22 @@ class Search:
         return next(filter(None, options), None)
 
     def _variant(self, plain: Option, checkpointing: Any, size: int) -> Option | None:
-        """None if the model fails under these settings, though not under the plain ones."""
+        """None if the model fails under these settings, or would give another result than plain."""
         selection = attrs.evolve(plain.selection, checkpointing=checkpointing, batch_size=size)
         try:
             option = self._judge.option(self._asked, selection)
-        except StokeError:
+        except Refused:
+            return None
+        changed = option.estimate.changed_again
+        if changed and checkpointing != plain.selection.checkpointing:
+            self.passed_over["checkpointing"] = refusals.changed_twice(changed)
             return None
         return option if option.estimate.is_traced or not plain.estimate.is_traced else None
 
     def _is_accepted(self, option: Option) -> bool:
         backend = option.selection.backend
+        if not open_choices.has_backends_to_choose_from(self._asked):
+            return True  # Its set-up has the last word, as it has without "auto".
         if reason := self._judge.against_objects(self._asked, backend):
             self.passed_over[backend] = reason
         return not reason
@@ -173,7 +178,7 @@ class Search:
             return found
         raise self._refusal()
 
-    def _refusal(self) -> StokeError:
+    def _refusal(self) -> Refused:
         """The error of the usual backend, where no backend will do."""
         names = (self._asked.backend.name, *self._asked.permitted_backends)
-        return StokeError(next(self.passed_over[n] for n in names if n in self.passed_over))
+        return Refused(next(self.passed_over[n] for n in names if n in self.passed_over))

@@ -7,11 +7,10 @@ from typing import Any
 import attrs
 
 from stoke_like.catalog import AUTO
-from stoke_like.choosing.judge import Judge, Option
+from stoke_like.choosing.judge import Judge, Option, Refused
 from stoke_like.choosing.limit import Limit
 from stoke_like.choosing.search import Search, divisors
 from stoke_like.configs import FSDP2Config
-from stoke_like.errors import StokeError
 from stoke_like.validation import open_choices
 from stoke_like.validation.resolution import Resolution
 
@@ -24,7 +23,7 @@ def ways_out(asked: Resolution, limit: Limit, judge: Judge) -> list[str]:
     """The single changes after which the request fits, each as the script would write it."""
 
     def best(changed: Resolution) -> Option | None:
-        with contextlib.suppress(StokeError):
+        with contextlib.suppress(Refused):
             return Search(changed, limit, judge).best()
         return None
 
@@ -57,7 +56,7 @@ def _smaller_micro_batches(asked: Resolution) -> Iterator[_Change]:
 
 def _other_settings(asked: Resolution) -> Iterator[_Change]:
     request = asked.request
-    if not asked.chooses_backend or len(asked.permitted_backends) == 1:
+    if not open_choices.has_backends_to_choose_from(asked):
         yield f'backend="{AUTO}"', _with(asked, backend=AUTO, launcher_backend=None)
     if request.activation_checkpointing is not True and not open_choices.chooses_checkpointing(
         asked

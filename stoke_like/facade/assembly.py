@@ -191,6 +191,7 @@ class Assembly:
             check_agreement(world, run.status, run.module, run.user_optimizer)
             run.status = Chooser(run.status, work, world).settled()
         self._backend_class = backend_class(run.status.backend)
+        self._backend_class.check_module(run.module, run.status)
         return self._connect() if world.group is None else world
 
     def _try_optimizer(self) -> None:

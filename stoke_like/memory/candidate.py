@@ -63,6 +63,8 @@ class Estimate:
     has_guessed: bool = False
     #: The names of the buffers that a micro-batch changes.
     written_buffers: tuple[str, ...] = ()
+    #: What else its recomputation changes, in words, such as a counter or a random state.
+    changed_again: str | None = None
 
     @property
     def is_traced(self) -> bool:

@@ -80,6 +80,7 @@ class Estimator:
             moved=found.moved,
             has_guessed=found.has_guessed,
             written_buffers=found.written_buffers,
+            changed_again=found.changed_again,
         )
 
     @cached_property

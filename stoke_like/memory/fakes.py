@@ -51,6 +51,8 @@ class Fakes:
         self.written: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         #: How often `answer` was given.
         self.guesses = 0
+        #: How often an operator would have drawn from a generator that was passed to it.
+        self.own_draws = 0
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """A new fake tensor."""
@@ -67,6 +69,8 @@ class Fakes:
         if func.is_view or func.namespace == "profiler" or _is_on_meta(tensors, kwargs):
             return func(*args, **kwargs)
         is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if is_random and _arguments(func, args, kwargs).get("generator") is not None:
+            self.own_draws += 1
         written = _written(func, args, kwargs)
         self.written.update(t.untyped_storage() for t in written if t.layout == torch.strided)
         if not is_random and all(map(self._is_known, tensors)):

@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from stoke_like.catalog import PRECISIONS
 from stoke_like.configs import ApexConfig
 from stoke_like.cutting.twins import Blueprint
+from stoke_like.memory import python_state
 from stoke_like.memory.batches import Batch, assumed_loss, resized
 from stoke_like.memory.candidate import Checkpointing
 from stoke_like.memory.fakes import Fakes, Untraceable
@@ -59,6 +60,8 @@ class Trace:
     has_guessed: bool
     #: The buffers that the model has written to or replaced.
     written_buffers: tuple[str, ...]
+    #: What else a recomputation has changed, in words.
+    changed_again: str | None
 
 
 def trace(module: nn.Module, batch: Batch, loss: Any, device: torch.device, what: Pass) -> Trace:
@@ -156,6 +159,7 @@ class _Run:
             empty = recorder.fakes.empty(shapes.get(name, p.shape), dtype, device)
             made[p] = nn.Parameter(empty, p.requires_grad)
         twins = Blueprint(module).layers(made)
+        python_state.separate(twins[module])
         for layer in module.modules():
             own = vars(twins[layer])
             own["_parameters"] = {
@@ -170,7 +174,7 @@ class _Run:
                 own["forward"] = partial(_BatchNorm.forward, cast(_BatchNorm, twins[layer]))
         recorder.leaves = set(map(id, made.values()))
         if what.trains and not module.training:
-            twins[module].train()
+            set_training(twins[module], True)
         return twins[module]
 
     def micro_batch(self, example: Batch, function: Any, *, strictly: bool) -> Trace:
@@ -185,12 +189,14 @@ class _Run:
         with torch.set_grad_enabled(trains):
             output = self._twin(*args, **kwargs)
         recorder.note(Moment.LEAVE, "")
+        before = self._marks()
         if trains:
             with self._precision.autocast():
                 loss, _labels = assumed_loss(output, function)
             recorder.note(Moment.BEGIN_BACKWARD, "")
             loss.backward()
             recorder.note(Moment.END_BACKWARD, "")
+        changed = (what for what, mark in self._marks().items() if mark != before.get(what))
         return Trace(
             events=tuple(recorder.events),
             left=recorder.live,
@@ -199,7 +205,15 @@ class _Run:
             moved=recorder.moved,
             has_guessed=recorder.fakes.guesses > 0,
             written_buffers=tuple(self._written_since(buffers)),
+            changed_again=next(changed, None),
         )
+
+    def _marks(self) -> dict[str, Any]:
+        """The state that a checkpoint does not put back before it runs a block again."""
+        if not self._what.checkpointing:
+            return {}
+        draws = {"a torch.Generator": self._recorder.fakes.own_draws}
+        return python_state.marks(self._twin) | draws
 
     def _written_since(self, before: Mapping[str, UntypedStorage]) -> Iterator[str]:
         for name, buffer in _dense_buffers(self._twin):
@@ -232,6 +246,12 @@ class _Run:
         """From here on the gradient is the backend's."""
         parameter.grad = None
         self._recorder.note(Moment.GRADIENT, name)
+
+
+def set_training(twin: nn.Module, mode: bool) -> None:
+    """Switch a copy's mode without its `train`, in which transformers downloads kernels."""
+    for layer in twin.modules():
+        layer.training = mode
 
 
 def _unchanged(layer: nn.Module, *_: object, **__: object) -> nn.Module:

@@ -53,6 +53,11 @@ def needs_estimate(asked: Resolution) -> bool:
     return chooses(asked) or asked.request.memory is not None
 
 
+def has_backends_to_choose_from(asked: Resolution) -> bool:
+    """Whether the backend is "auto", and nothing else in the request narrows it to one."""
+    return asked.chooses_backend and len(asked.permitted_backends) > 1
+
+
 def chooses_batch_size(asked: Resolution) -> bool:
     """Whether the micro-batch is to be chosen."""
     return asked.request.batch_size_per_device == AUTO

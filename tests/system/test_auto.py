@@ -63,7 +63,7 @@ def plain_peak():
 @on_ranks
 def test_with_room_a_small_model_gets_ddp():
     with stoke() as s:
-        assert choice(s) == ("ddp", False, 4)
+        assert choice(s) == ("ddp", False, 4) and "itrun" not in str(s.status)
         train(s, loader(s))
         assert_like_plain_torch(s, network())
 
@@ -136,6 +136,11 @@ def test_a_backend_that_would_refuse_or_change_the_result_is_passed_over():
     model.forward = lambda x: x
     with only_torch(), pytest.raises(StokeError, match="fsdp2: 'sparse' has sparse gradients"):
         stoke(model, example_batch=None, **limit)
+    (model := nn.Identity()).experts = nn.ModuleList(heavy())
+    with only_torch(), pytest.raises(StokeError, match="fsdp2: 'experts' runs other layers"):
+        stoke(model, example_batch=None, **limit | {"memory": 0.4 * plain_peak()})
+    # A backend that is named is not passed over on a suspicion.
+    stoke(model, example_batch=None, backend="fsdp2", memory="1TB", **HEAVY).close()
     configs = [DDPConfig(convert_to_sync_batch_norm=True), FairscaleSDDPConfig(reduce_fp16=True)]
     with stoke(heavy(), configs=configs, **limit) as s:
         assert s.status.sync_batch_norm and s.backend != "fairscale-sddp"

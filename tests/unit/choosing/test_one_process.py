@@ -1,13 +1,18 @@
 """What "auto" chooses in one process, what it leaves alone, and what it says."""
 
+import collections
 import copy
+import itertools
+import random
 import re
 import sys
 
+import numpy as np
 import pytest
 import torch
 from harness.commands import run
 from samples.choosing import (
+    Block,
     assert_like_plain_torch,
     choice,
     estimated,
@@ -115,14 +120,77 @@ def test_a_block_that_changes_a_buffer_is_not_run_twice(whole):
         stoke(model, memory=0.8 * whole, batch_size_per_device=8)
 
 
+class Warmup:
+    calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return min(1, self.calls / 10)
+
+
+class Scaled(Block):
+    def forward(self, x):
+        return super().forward(x * self.scale(self.state))
+
+
+def scaled(state, scale):
+    """A network whose blocks take a factor from a state that is no buffer."""
+    model = network()
+    for block in model:
+        block.__class__, block.state, block.scale = Scaled, state(), scale
+    return model
+
+
+STATES = {
+    "numpy": (lambda: np.random.default_rng(0), lambda state: state.random()),
+    "python": (lambda: None, lambda _: random.random()),
+    "torch": (torch.Generator, lambda state: torch.rand((), generator=state)),
+    "object": (Warmup, lambda state: state()),
+    "deque": (collections.deque, lambda state: state.append(0) or 1 / len(state)),
+    "array": (lambda: np.ones(1), lambda state: 1 / np.add(state, 1, out=state).item()),
+    "tensor": (lambda: torch.ones(()), lambda state: 1 / state.add_(1)),
+}
+
+
+@pytest.mark.parametrize("kind", STATES)
+def test_state_outside_the_buffers_moves_once_in_a_micro_batch(kind):
+    """Neither in the trace, nor in a recomputation."""
+    model = scaled(*STATES[kind])
+    with pytest.raises(StokeError, match="Passed over checkpointing: The forward changes"):
+        stoke(model, memory=1000, batch_size_per_device=1, global_batch_size=1)
+    random.seed(0)
+    with stoke(model) as s:
+        train(s, loader(s))
+        random.seed(0)
+        assert_like_plain_torch(s, scaled(*STATES[kind]))
+
+
+def test_a_model_with_an_iterator_is_not_traced():
+    model = scaled(itertools.count, next)
+    with pytest.warns(StokeWarning, match="the iterator '0.state'"):
+        stoke(model).close()
+    assert next(model[1].state) == 0
+
+
+def test_a_hook_is_called_neither_twice_nor_for_the_example(whole):
+    model, calls = network(), []
+    model[0].up.register_forward_pre_hook(lambda *_: calls.append(None))
+    with pytest.raises(StokeError, match=r"checkpointing: '0\.up' has a forward hook"):
+        stoke(model, memory=0.8 * whole, batch_size_per_device=8)
+    model[3].forward = lambda x: x.detach().numpy()
+    with pytest.warns(StokeWarning, match="a formula"):
+        stoke(model).close()
+    assert not calls
+
+
 def test_choosing_changes_nothing():
     model = network(norm=nn.BatchNorm1d).eval()
     optimizer = torch.optim.AdamW(model.parameters())
-    before, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    before, stream = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with pytest.raises(StokeError, match="No set-up fits"):
         stoke(model, optimizer, memory=1000, batch_size_per_device=1, global_batch_size=1)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    assert torch.equal(random, torch.get_rng_state()) and not model.training
+    assert torch.equal(stream, torch.get_rng_state()) and not model.training
     assert not optimizer.state and all(p.grad is None for p in model.parameters())
 
 

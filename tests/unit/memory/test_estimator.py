@@ -100,6 +100,13 @@ def test_nothing_of_the_users_changes():
     assert "total" in found.written_buffers
 
 
+def test_the_models_own_train_is_not_called():
+    modes = []
+    model = Calling(lambda self, y: modes.append(self.blocks.training) or y).eval()
+    model.train = None
+    assert estimate(model).is_traced and modes == [True] and not model.training
+
+
 def test_a_table_in_a_global_cache_is_real():
     table = functools.cache(lambda: torch.ones(1024, 1024).tril())
     assert estimate(Calling(lambda _, y: y @ table()[:WIDTH])).is_traced
