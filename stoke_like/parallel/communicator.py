@@ -26,8 +26,8 @@ _OPS: dict[str, tuple[Any, Callable[..., Tensor]]] = {
     "max": (dist.ReduceOp.MAX, torch.maximum),
 }
 _BROADCAST_BYTES = 2**26
-# A larger tensor goes round Gloo's ring, which takes more hops but sends fewer bytes.
-_SMALL_BYTES = 2**18
+# A larger tensor goes round Gloo's ring, which sends fewer bytes but takes two hops for each rank.
+_SMALL_BYTES, _SMALL_BYTES_PER_RANK = 2**18, 2**13
 _EXCHANGE = "an exchange of objects"
 _ALONE = nullcontext()
 _PLAIN = GatherOptions()
@@ -153,7 +153,8 @@ class Communicator:
 
     def _reduce_in_place(self, tensor: Tensor, op: str) -> None:
         theirs, ours = _OPS[op]
-        if self._tree and tensor.is_cpu and not tensor.is_sparse and tensor.nbytes <= _SMALL_BYTES:
+        small = max(_SMALL_BYTES, _SMALL_BYTES_PER_RANK * self.size)
+        if self._tree and tensor.is_cpu and not tensor.is_sparse and tensor.nbytes <= small:
             self._tree.all_reduce(tensor, ours)
         else:
             dist.all_reduce(tensor, theirs, group=self.group_for(tensor))

@@ -33,6 +33,12 @@ def test_the_updates_message_takes_few_hops(size):
     assert math.log2(size) <= counting.hops(counting.simulate_update(size)) <= math.log2(size) + 2
 
 
+def test_so_does_the_message_of_a_model_with_very_many_tensors():
+    message = torch.zeros(50_000, dtype=torch.float64)
+    _, logs = counting.on_threads(64, lambda world: world.sum_on_host(message.clone()), 30)
+    assert counting.hops(logs) == 6
+
+
 @pytest.mark.parametrize("size", [2, 3, 5, 6, 8, 13])
 def test_collectives_give_every_rank_the_same_bits(size):
     values = torch.randn(size, 50, generator=torch.manual_seed(0)) * torch.logspace(-9, 9, 50)
