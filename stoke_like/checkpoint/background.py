@@ -7,11 +7,16 @@ import threading
 import weakref
 from collections.abc import Callable
 
+from stoke_like.errors import StokeError
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.mesh import Mesh
 
 # Those with an error to report at the exit, even if the script has dropped their Stoke.
 _failed: set["BackgroundSaves"] = set()
+_LOST_A_RANK = (
+    "A save with blocking=False has lost touch with another rank. If that rank only writes slowly, "
+    "pass a larger timeout to Stoke. In this run, save with blocking=True from now on."
+)
 
 
 class BackgroundSaves:
@@ -60,6 +65,8 @@ class BackgroundSaves:
         try:
             write(self._thread_communicator)
         except BaseException as error:
+            if isinstance(error, RuntimeError) and not isinstance(error, StokeError):
+                error.add_note(_LOST_A_RANK)
             self._error = error
             _failed.add(self)
 

@@ -97,7 +97,7 @@ def late_in_the_background(folder):
             patch.setattr(links, "timeout_of", short_for_the_save)
             patch.setattr(writing, "_write_own", lambda *a: time.sleep(s.rank) or write_own(*a))
             s.save(folder, blocking=False)
-            with pytest.raises(RuntimeError):
+            with pytest.raises(RuntimeError, match="lost touch.*larger timeout"):
                 s.wait_for_save()
         train(s).save(folder)
         return s.optimizer_steps
