@@ -31,7 +31,7 @@ from stoke_like.errors import StokeError
 from stoke_like.liveness.heartbeat import Heartbeat
 from stoke_like.liveness.lockstep import Lockstep
 from stoke_like.liveness.positions import CallState
-from stoke_like.parallel import links
+from stoke_like.parallel import links, session
 from stoke_like.parallel.communicator import Communicator
 from stoke_like.parallel.mesh import Mesh, MeshShape
 from stoke_like.parallel.parameters import ParameterTable
@@ -137,6 +137,17 @@ def send_the_updates_message(mesh: Mesh) -> None:
 def simulate_update(size: int) -> list[list[Message]]:
     """The ranks' logs of the update's message."""
     return on_threads(size, lambda world: send_the_updates_message(Mesh(world, MeshShape(size))))[1]
+
+
+def sockets_foreseen(size: int) -> dict[str, int]:
+    """The sockets to other ranks that a start makes room for. Threads would have none to count."""
+
+    def of(rank: int) -> int:
+        ranks = SimpleNamespace(rank=rank, world_size=size)
+        status: Any = SimpleNamespace(ranks=ranks, init_method="env://")
+        return session._sockets_to_open(status, owns_group=True)
+
+    return {"sockets foreseen for a rank": of(size - 1), "sockets foreseen for rank 0": of(0)}
 
 
 @contextlib.contextmanager

@@ -88,8 +88,10 @@ def one_rank(rank: int, size: int, port: int, folder: str) -> None:
         with Messages() as load, counting.counting_json() as read:
             s.resume(f"{folder}/saves")
         own |= {"update": update.log, "save": save.log, "load": load.log, "read": read.total()}
+        own["sockets"] += (before := sockets())
+        s.barrier()
         s.save(f"{folder}/background", blocking=False)
-        own["sockets"] += sockets()
+        own["background"] = sockets() - before
         s.barrier()
     Path(folder, f"{rank}.json").write_text(json.dumps(own))
 
@@ -118,6 +120,8 @@ def on_real_ranks(size: int, folder: str) -> Counts:
         **of_a_wait("slow call", slow),
         "sockets of a rank": ranks[-1]["sockets"],
         "sockets of rank 0, with the store's": ranks[0]["sockets"],
+        **counting.sockets_foreseen(size),
+        "sockets that a background save adds": ranks[-1]["background"],
         "save: bytes sent": counting.most_bytes(save, sent=True),
         "save: bytes received": counting.most_bytes(save, sent=False),
         "load: bytes received": counting.most_bytes(load, sent=False),
@@ -131,6 +135,7 @@ def simulated(size: int, folder: str) -> Counts:
     for wait, load in counting.simulate_waits(size, beats=2).items():
         counts |= of_a_wait(wait, load)
     counts["meeting: requests of a rank that waits for 5 s"] = counting.polls_in_a_meeting(size, 5)
+    counts |= counting.sockets_foreseen(size)
     return counts | counting.simulate_checkpoint(size, PARAMETERS, Path(folder))
 
 
