@@ -157,6 +157,22 @@ def keeping_follows_edits_in_a_window(job, keep):
         s.close()
 
 
+@case(**FSDP2, cuda=True, nothing={"keep": "nothing"}, gradients={"keep": "gradients"})
+def keeping_offloaded_shards_lets_the_host_write_to_them(job, keep):
+    """The device may lag, and must have read them by then."""
+    s, model = job.stoke(**keeping(keep, cpu_offload=True)), job.model().to(job.device)
+    ((batches,),), optimizer = job.windows([1]), sgd(model)
+    micro_step(s, batches)
+    mse(model, *map(torch.cat, zip(*batches, strict=True)), 0).backward()
+    with torch.no_grad():
+        for each in (s.model_access, model):
+            each.head.weight.mul_(0.5)
+        s.model(batches[0][0])
+    s.flush()
+    optimizer.step()
+    job.same_weights(s, model)
+
+
 def _by_turns(routes):
     turns = iter(routes)
 

@@ -252,7 +252,18 @@ class FSDP2(ParameterSharded):
         internals.start_backward(unit)
 
     def _forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self.module(*args, **kwargs)
+        output = self.module(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            self._wait_for_offloaded_shards()
+        return output
+
+    def _wait_for_offloaded_shards(self) -> None:
+        """Let the gathers read the host's shards before an edit or an update can write to them.
+
+        A backward that reduces does that by itself, as it waits for the gradients.
+        """
+        if self._config.cpu_offload and (device := self.communicator.device).type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
 
     def _backward(self, call: BackwardCall) -> None:
         with self._keeping.backward(call.closes_window):
@@ -261,6 +272,8 @@ class FSDP2(ParameterSharded):
                 self._note("the reduction of late gradients")
                 internals.reduce_leftovers(self.module)
         self._borrowing.reduce()
+        if self._keeping.has_deferred:
+            self._wait_for_offloaded_shards()
         if not self._config.reshard_after_forward:
             self.reshard()
 
