@@ -21,6 +21,7 @@ import torch._dynamo  # These two once, and not in each fork.
 import torch.distributed.fsdp
 from common import Row
 from counting import Message
+from tables import table
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -159,28 +160,17 @@ def of_a_wait(wait: str, load: collections.Counter[str]) -> Counts:
 
 def measure(real: list[int], threads: list[int]) -> list[Row]:
     """A row for each measure. Where it is a rank's, that is the busiest rank."""
-    runs = [(str(size), on_real_ranks, size) for size in real]
+    runs = [(f"{size} ranks", on_real_ranks, size) for size in real]
     runs += [(f"{size:,} simulated", simulated, size) for size in threads]
     columns = {}
     for label, count, size in runs:
         with tempfile.TemporaryDirectory() as folder:
             columns[label] = count(size, folder)
-    rows: list[Row] = []
-    for name in dict.fromkeys(name for column in columns.values() for name in column):
-        counts = {label: column.get(name) for label, column in columns.items()}
-        text = "; ".join(f"{n} on {label}" for label, n in counts.items() if n is not None)
-        rows.append({"label": name, "counts": counts, "text": text})
-    return rows
-
-
-def table(rows: list[Any]) -> str:
-    lines = [["Ranks", *rows[0]["counts"]], ["---"] * (1 + len(rows[0]["counts"]))]
-    for row in rows:
-        cells = (
-            f"{n:,}" if isinstance(n, int | float) else n or "" for n in row["counts"].values()
-        )
-        lines.append([row["label"], *cells])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    return [
+        {"label": name, "cells": {label: column.get(name) for label, column in columns.items()}}
+        for name in names
+    ]
 
 
 if __name__ == "__main__":
