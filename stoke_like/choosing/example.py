@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from stoke_like.choosing.refusals import hooked_layer
 from stoke_like.cutting.twins import apart_from_the_run
 from stoke_like.memory.batches import Batch
+from stoke_like.memory.recorder import without_global_hooks
 from stoke_like.memory.trace import set_training
 from stoke_like.runtime.nests import map_tensors
 
@@ -36,6 +37,7 @@ def rejection(module: nn.Module, batch: Batch, untraced: str) -> str | None:
     try:
         with (
             apart_from_the_run(torch.device("cpu")),
+            without_global_hooks(),
             torch.compiler.set_stance("force_eager"),
             warnings.catch_warnings(action="ignore"),
         ):

@@ -180,7 +180,9 @@ class Assembly:
         run = self._run
         if not open_choices.needs_estimate(as_asked(run.status)):
             return world
-        from stoke_like.choosing.chooser import Chooser, Work  # On use, as it loads fake tensors.
+        # On use, as they load fake tensors.
+        from stoke_like.choosing.chooser import Chooser, Work
+        from stoke_like.choosing.own_batches import check_first_batch
 
         # An earlier Stoke's hooks and checkpoints would be traced with the model.
         self._take_over_model()
@@ -192,6 +194,8 @@ class Assembly:
             run.status = Chooser(run.status, work, world).settled()
         self._backend_class = backend_class(run.status.backend)
         self._backend_class.check_module(run.module, run.status)
+        if run.trains and open_choices.chooses_batch_size(as_asked(run.status)):
+            check_first_batch(run.batches, run.status.batch_size)
         return self._connect() if world.group is None else world
 
     def _try_optimizer(self) -> None:

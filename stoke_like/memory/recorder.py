@@ -18,7 +18,17 @@ from torch.utils.flop_counter import flop_registry
 from stoke_like.cutting.twins import apart_from_the_run
 from stoke_like.memory.fakes import Fakes, Untraceable, aten, tensors_among, without_logs
 from stoke_like.runtime.torch_internals import memory_id
+from stoke_like.training.optimizer_parts import GLOBAL_STEP_HOOKS
 
+#: torch's private tables of the hooks for all layers and all optimizers.
+_GLOBAL_HOOKS: list[Any] = [
+    *(
+        table
+        for name, table in vars(torch.nn.modules.module).items()
+        if name.startswith("_global_") and isinstance(table, dict)
+    ),
+    *GLOBAL_STEP_HOOKS,
+]
 # torch counts the FLOPs of CUDA's attention only.
 _LIKE_ON_CUDA = {
     aten._scaled_dot_product_flash_attention_for_cpu: aten._scaled_dot_product_flash_attention,
@@ -129,6 +139,7 @@ class Recorder(TorchDispatchMode):
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(without_logs())
+            stack.enter_context(without_global_hooks())
             if gc.isenabled():
                 gc.disable()
                 stack.callback(gc.enable)
@@ -136,6 +147,16 @@ class Recorder(TorchDispatchMode):
             np.random.seed(0)
             stack.enter_context(self)
             yield
+
+
+@contextlib.contextmanager
+def without_global_hooks() -> Iterator[None]:
+    """A context in which the hooks for all layers and all optimizers are not called."""
+    with contextlib.ExitStack() as undo:
+        for hooks in _GLOBAL_HOOKS:
+            undo.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        yield
 
 
 def _bytes_touched(tensor: Tensor) -> int:

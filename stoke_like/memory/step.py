@@ -1,7 +1,6 @@
 """What an optimizer keeps, and what its step takes for a while, from a step on fake tensors."""
 
-from contextlib import ExitStack
-from typing import Any, cast
+from typing import Any
 
 import attrs
 import torch
@@ -14,7 +13,7 @@ from stoke_like.memory.recorder import Recorder
 from stoke_like.model.widening import SIXTEEN_BITS
 from stoke_like.runtime.nests import tensors_in
 from stoke_like.training.optimizer_binding import Place
-from stoke_like.training.optimizer_parts import GLOBAL_STEP_HOOKS, groups_in, optimizers_in
+from stoke_like.training.optimizer_parts import groups_in, optimizers_in
 from stoke_like.training.optimizer_twin import twin_of
 
 
@@ -70,16 +69,13 @@ def _traced(
     masters = {id(p): like(p).requires_grad_() for p in stepped}
     for master in masters.values():
         master.grad = like(master)
-    with recorder.recording(), ExitStack() as undo:
+    with recorder.recording():
         places = {key: Place(master.shape, master, like) for key, master in masters.items()}
         twin, _ = twin_of(optimizer, places)
         for group in groups_in(twin) if device.type == "cuda" else ():
             # torch's default on CUDA, which it does not take for fake tensors.
             if group.get("foreach", False) is None and not group.get("fused"):
                 group["foreach"] = True
-        for hooks in cast(tuple[Any, ...], GLOBAL_STEP_HOOKS):
-            undo.callback(hooks.update, dict(hooks))
-            hooks.clear()
         recorder.peak = recorder.live
         twin.step()
     states: list[Any] = [list(each.state.values()) for each in optimizers_in(twin)]

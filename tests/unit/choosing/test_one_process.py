@@ -59,6 +59,16 @@ def test_a_given_micro_batch_stays_and_checkpointing_makes_room(whole):
         assert_like_plain_torch(s, network())
 
 
+def test_a_loop_that_ignores_the_chosen_micro_batch_is_warned_once():
+    x, y = samples(8)
+    with stoke(grad_accum_steps=2) as s:
+        with pytest.warns(StokeWarning, match="micro-batches of 4, but this one has 8"):
+            train(s, [(x, y)])
+        train(s, [(x, y)])
+    with stoke() as s:
+        train(s, [(x, y)])
+
+
 def test_given_accumulation_settles_the_micro_batch():
     with stoke(grad_accum_steps=4) as s:
         assert (s.batch_size, s.grad_accum) == (2, 4)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from contract.language_models import language_model, padded
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from zoo.cell import ARCHITECTURES
 
@@ -91,7 +92,8 @@ def test_nothing_of_the_users_changes():
 
     before, latest = copy.deepcopy(everything()), model.latest
     with register_optimizer_step_pre_hook(lambda *_: seen.append("global")):
-        found = Estimator(model, optimizer, (x,), CPU).estimate(SINGLE)
+        with register_module_forward_hook(lambda *_: seen.append("any layer")):
+            found = Estimator(model, optimizer, (x,), CPU).estimate(SINGLE)
         assert found.is_traced and not seen
         torch.testing.assert_close(everything(), before, rtol=0, atol=0)
         optimizer.step()
