@@ -167,6 +167,7 @@ def test_a_run_resumes_under_another_choice(tmp_path):
 @on_ranks
 @pytest.mark.parametrize("cut", [{}, {"tensor_parallel": 2}, {"context_parallel": 2}], ids=str)
 def test_a_pretrained_model_with_or_without_a_cut(tmp_path, cut):
+    torch.manual_seed(0)
     plain = language_models.causal()
     with sys.held.main_first():
         rank() or plain.save_pretrained(tmp_path)
