@@ -100,7 +100,10 @@ class Training:
     def __call__(self) -> None:
         s = self.s
         for x, y in zip(self.x.split(s.batch_size), self.y.split(s.batch_size), strict=True):
-            s.backward(s.loss(s.model(x), y))
+            # The estimate is for the usual loop, whose variable keeps the output alive.
+            logits = s.model(x)
+            s.backward(s.loss(logits, y))
+            del logits
             s.step()
 
     def __str__(self) -> str:

@@ -88,7 +88,7 @@ class Chooser:
 
     def _nothing_fits(self, search: Search) -> str:
         smallest, limit = search.smallest(), self._limit
-        needed = limit.needed_for(smallest.peak)
+        needed = limit.needed_for(smallest.estimate)
         text = (
             f"No set-up fits in {units.size(limit.size)} a rank. The smallest, "
             f"{self._words(smallest.selection)}, needs {units.size(needed)} with its margin, "
@@ -117,7 +117,7 @@ class Chooser:
             found.append(
                 f"This set-up needs about {units.size(chosen.peak)} a rank, which is "
                 f"{units.size(chosen.peak - limit.size)} more than memory= allows. "
-                f"{self._remedies(limit.needed_for(chosen.peak))}"
+                f"{self._remedies(limit.needed_for(chosen.estimate))}"
             )
         norm = refusals.batch_norm_in(self._work.module)
         if norm is not None and size < search.batch_sizes[0]:
@@ -139,7 +139,7 @@ class Chooser:
             return {"MEMORY": memory}
         first, reason = search.first_choice(), "it is predicted to be the fastest, and it fits"
         if first.selection != chosen.selection:
-            needed = units.size(self._limit.needed_for(first.peak))
+            needed = units.size(self._limit.needed_for(first.estimate))
             reason = (
                 f"it is predicted to be the fastest that fits; {self._words(first.selection)} "
                 f"would need {needed} with its margin"

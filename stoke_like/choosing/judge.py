@@ -22,7 +22,7 @@ from stoke_like.validation.resolution import Resolution
 
 #: Of an estimate, what counts at its largest over the ranks, and what counts if any rank has it.
 _FIGURES = ("peak", "sent", "flops", "operations", "moved")
-_FINDINGS = ("untraced", "has_guessed", "written_buffers", "changed_again")
+_FINDINGS = ("is_loose", "untraced", "has_guessed", "written_buffers", "changed_again")
 
 
 class Refused(StokeError):

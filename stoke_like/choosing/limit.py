@@ -8,8 +8,14 @@ from pathlib import Path
 import attrs
 import torch
 
+from stoke_like.memory.candidate import Estimate
+
 #: An estimate is within a tenth of the true peak. CUDA's allocator also leaves gaps.
 _MARGINS = {"cpu": 1.1, "cuda": 1.2}
+#: For an estimate that is not loose. A larger one would only rule out faster set-ups that fit.
+_TIGHT_MARGIN = 1.03
+#: What tensors may take of a host's memory. Python, the libraries and the system need the rest.
+_OF_THE_HOST = 0.9
 #: What CUDA's context, NCCL and the kernels' workspaces take outside torch's tensors. A small
 #: limit is a share of a device, and so is charged only a part of it.
 _CUDA_RESERVE, _MOST_RESERVED = 2**30, 0.1
@@ -22,23 +28,23 @@ class Limit:
     size: int
     device: str
 
-    def admits(self, peak: float) -> bool:
+    def admits(self, estimate: Estimate) -> bool:
         """Whether an estimated peak fits, with the margin for its error."""
-        return self.needed_for(peak) <= self.size
+        return self.needed_for(estimate) <= self.size
 
-    def needed_for(self, peak: float) -> int:
-        """The smallest limit that admits this peak."""
-        tensors = peak * _MARGINS[self.device]
+    def needed_for(self, estimate: Estimate) -> int:
+        """The smallest limit that admits this estimate."""
+        tensors = estimate.peak * (_MARGINS[self.device] if estimate.is_loose else _TIGHT_MARGIN)
         if self.device == "cuda":
             tensors = min(tensors + _CUDA_RESERVE, tensors / (1 - _MOST_RESERVED))
         return math.ceil(tensors)
 
 
 def device_memory(device: torch.device, local_ranks: int) -> int:
-    """All of a GPU's memory, or one rank's share of the host's."""
+    """All of a GPU's memory, or one rank's share of most of the host's."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return host_memory() // local_ranks
+    return int(_OF_THE_HOST * host_memory()) // local_ranks
 
 
 def host_memory(

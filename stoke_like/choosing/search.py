@@ -141,7 +141,7 @@ class Search:
     ) -> Option | None:
         def fits(size: int) -> bool:
             option = self._variant(plain, checkpointing, size)
-            return option is not None and self._limit.admits(option.peak)
+            return option is not None and self._limit.admits(option.estimate)
 
         if not sizes:
             return None

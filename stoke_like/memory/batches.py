@@ -28,6 +28,12 @@ def samples_in(batch: Batch) -> int:
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 0)
 
 
+def time_major_layers(module: nn.Module) -> list[nn.Module]:
+    """Those of torch's layers that have the time in the first dimension of their input."""
+    kinds = (nn.RNNBase, nn.MultiheadAttention)
+    return [m for m in module.modules() if isinstance(m, kinds) and not m.batch_first]
+
+
 def resized(batch: Batch, size: int | None, recorder: Recorder, *, strictly: bool) -> Batch:
     """A copy on the recorder's device, in which the samples are repeated or cut to `size`.
 

@@ -61,6 +61,8 @@ class Estimate:
     moved: int = 0
     #: Whether the model branches on values that only training gives. The larger way is counted.
     has_guessed: bool = False
+    #: Whether the true peak may be a tenth higher. Otherwise the tests find it at most 3% higher.
+    is_loose: bool = True
     #: The names of the buffers that a micro-batch changes.
     written_buffers: tuple[str, ...] = ()
     #: What else its recomputation changes, in words, such as a counter or a random state.

@@ -13,7 +13,7 @@ from stoke_like.backends.fsdp2.units import choose_units
 from stoke_like.catalog import BACKENDS, PRECISIONS
 from stoke_like.configs import FSDP2Config
 from stoke_like.cutting.tensor.plan import pieces_of, plan_blocks
-from stoke_like.memory.batches import Batch, samples_in
+from stoke_like.memory.batches import Batch, samples_in, time_major_layers
 from stoke_like.memory.candidate import Candidate, Estimate
 from stoke_like.memory.costs import cost_of
 from stoke_like.memory.fakes import Untraceable
@@ -63,7 +63,7 @@ class Estimator:
 
     def estimate(self, candidate: Candidate) -> Estimate:
         """Return what `candidate` costs, or raise the `StokeError` that its set-up would."""
-        division = self._division_for(candidate)
+        backend, division = BACKENDS[candidate.backend], self._division_for(candidate)
         inventory = self._inventory_for(candidate, division)
         schedule, sent = schedule_of(candidate.backend, inventory), round(inventory.cost.sent)
         found = self._trace_for(candidate, division)
@@ -71,6 +71,7 @@ class Estimator:
             parts = schedule.peak_by_formula()
             return Estimate(peak=sum(parts.values()), parts=parts, sent=sent, untraced=found)
         parts = schedule.peak(found)
+        is_divided = candidate.tensor * candidate.context > 1 or backend.stage == 3
         return Estimate(
             peak=sum(parts.values()),
             parts=parts,
@@ -79,6 +80,7 @@ class Estimator:
             operations=found.operations,
             moved=found.moved,
             has_guessed=found.has_guessed,
+            is_loose=is_divided or schedule.races or found.has_guessed or not inventory.on_cpu,
             written_buffers=found.written_buffers,
             changed_again=found.changed_again,
         )
@@ -163,11 +165,25 @@ class Estimator:
             context=candidate.context,
             trains=self._step.name != "none",
         )
+        if size is not None and (samples := self._time_major_samples(self._batch, what)):
+            if samples != size:
+                return (
+                    f"the example batch has its {samples} samples in its second dimension, so it "
+                    f"stands only for a micro-batch of {samples}, and not of {size}"
+                )
+            what = attrs.evolve(what, batch_size=None)
         found = self._traced(self._batch, what)
         if isinstance(found, str) and what.pieces:
             # The model's code may count on whole layers. Their activations are an upper bound.
             return self._traced(self._batch, attrs.evolve(what, pieces=()))
         return found
+
+    def _time_major_samples(self, batch: Batch, what: Pass) -> int | None:
+        """The example's samples, if the model takes its first dimension for the time."""
+        if not time_major_layers(self._module):
+            return None
+        found = self._traced(batch, attrs.evolve(what, batch_size=None, pieces=()))
+        return None if isinstance(found, str) else found.time_major_samples
 
     def _traced(self, batch: Batch, what: Pass) -> Trace | str:
         if what not in self._traces:

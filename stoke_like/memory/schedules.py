@@ -45,6 +45,8 @@ class Schedule:
 
     #: Whether the optimizer gets whole tensors, and not some rows of each.
     steps_whole_tensors = True
+    #: Whether the peak varies from run to run, with the moment at which a message is let go.
+    races = False
 
     def __init__(self, inventory: Inventory) -> None:
         self.inventory, self.job, self.cost = inventory, inventory.job, inventory.cost
@@ -178,6 +180,8 @@ class _Zero2(_Zero1):
 
     From there it goes to a partition, of which each backward makes a new one.
     """
+
+    races = True
 
     def __init__(self, inventory: Inventory) -> None:
         super().__init__(inventory)

@@ -15,7 +15,7 @@ from stoke_like.catalog import PRECISIONS
 from stoke_like.configs import ApexConfig
 from stoke_like.cutting.twins import Blueprint
 from stoke_like.memory import python_state
-from stoke_like.memory.batches import Batch, assumed_loss, resized
+from stoke_like.memory.batches import Batch, assumed_loss, resized, samples_in, time_major_layers
 from stoke_like.memory.candidate import Checkpointing
 from stoke_like.memory.fakes import Fakes, Untraceable
 from stoke_like.memory.recorder import Event, Moment, Recorder
@@ -62,6 +62,8 @@ class Trace:
     written_buffers: tuple[str, ...]
     #: What else a recomputation has changed, in words.
     changed_again: str | None
+    #: The samples that a layer has found in the second dimension, with the batch's rows as steps.
+    time_major_samples: int | None
 
 
 def trace(module: nn.Module, batch: Batch, loss: Any, device: torch.device, what: Pass) -> Trace:
@@ -116,6 +118,8 @@ class _Run:
         self._what, self._recorder = what, recorder
         #: The unit whose backward has begun last.
         self._in_backward = ""
+        #: The steps and the samples of the first sequence that a time-major layer has taken.
+        self._first_sequence: torch.Size | None = None
         self._widening, device = Widening(module, PRECISIONS[what.precision]), recorder.device
         status = _status_for(what)
         self._precision = Precision.of(status, device, self._widening.old_types)
@@ -133,6 +137,8 @@ class _Run:
             unit = twin.get_submodule(name)
             unit.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
             unit.register_forward_hook(partial(self._leave, name))
+        for layer in time_major_layers(twin):
+            layer.register_forward_pre_hook(self._take_sequence, with_kwargs=True)
         for name, parameter in twin.named_parameters():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, name))
@@ -197,6 +203,8 @@ class _Run:
             loss.backward()
             recorder.note(Moment.END_BACKWARD, "")
         changed = (what for what, mark in self._marks().items() if mark != before.get(what))
+        steps, samples = self._first_sequence or (0, 0)
+        is_time_major = steps == samples_in(batch) > 1 and samples % steps
         return Trace(
             events=tuple(recorder.events),
             left=recorder.live,
@@ -206,6 +214,7 @@ class _Run:
             has_guessed=recorder.fakes.guesses > 0,
             written_buffers=tuple(self._written_since(buffers)),
             changed_again=next(changed, None),
+            time_major_samples=samples if is_time_major else None,
         )
 
     def _marks(self) -> dict[str, Any]:
@@ -220,6 +229,11 @@ class _Run:
             now = buffer.untyped_storage()
             if now is not before.get(name, now) or now in self._recorder.fakes.written:
                 yield name
+
+    def _take_sequence(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        first = next(iter(tensors_in((args, kwargs))), None)
+        if self._first_sequence is None and first is not None and first.ndim == 3:
+            self._first_sequence = first.shape[:2]
 
     def _enter(self, name: str, unit: nn.Module, args: Any, kwargs: Any) -> None:
         self._recorder.share = 1 / self._what.context

@@ -65,6 +65,7 @@ def ratios(cases, ranks):
                     estimators[name, optimizer] = estimator_of(workload, optimizer, CPU)
                 estimate = estimators[name, optimizer].estimate(candidate)
                 assert estimate.is_traced, estimate.untraced
+                assert estimate.is_loose or peak <= 1.03 * estimate.peak, (name, settings)
                 found[f"{name}, {optimizer}, {settings}"] = estimate.peak / peak
     return found
 

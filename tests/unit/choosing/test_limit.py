@@ -3,6 +3,7 @@
 import pytest
 
 from stoke_like.choosing.limit import Limit, host_memory
+from stoke_like.memory.candidate import Estimate
 from stoke_like.validation.request import read_request
 
 
@@ -39,6 +40,7 @@ def test_the_tightest_cgroup_counts(tmp_path, membership, files):
 
 @pytest.mark.parametrize("peak", [10**6, 70 * 10**9])
 def test_cuda_has_the_larger_margin_and_what_is_needed_is_enough(peak):
-    cpu, cuda = (Limit(0, device).needed_for(peak) for device in ("cpu", "cuda"))
-    assert peak < cpu < cuda < 1.4 * peak
-    assert Limit(cuda, "cuda").admits(peak) and not Limit(cuda - 1, "cuda").admits(peak)
+    loose, tight = (Estimate(peak=peak, parts={}, sent=0, is_loose=own) for own in (True, False))
+    cpu, cuda = (Limit(0, device).needed_for(loose) for device in ("cpu", "cuda"))
+    assert peak < Limit(0, "cpu").needed_for(tight) < cpu < cuda < 1.4 * peak
+    assert Limit(cuda, "cuda").admits(loose) and not Limit(cuda - 1, "cuda").admits(loose)

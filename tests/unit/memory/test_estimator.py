@@ -57,6 +57,24 @@ def test_a_model_of_terabytes_is_traced_without_memory():
     assert found.flops == 8 * 2 * 10**19
 
 
+@pytest.mark.parametrize(
+    "layer", [lambda: nn.GRU(WIDTH, WIDTH), lambda: nn.TransformerEncoderLayer(WIDTH, 2, WIDTH)]
+)
+def test_the_steps_of_a_sequence_are_not_taken_for_samples(layer):
+    time_major = torch.ones(24, 4, WIDTH)
+    own = estimator(layer(), (time_major,))
+    as_it_is, same, other, steps = (
+        own.estimate(attrs.evolve(SINGLE, batch_size=size)) for size in (None, 4, 8, 24)
+    )
+    assert same.is_traced and same.peak == as_it_is.peak
+    assert all("4 samples in its second dimension" in found.untraced for found in (other, steps))
+
+    turning = Calling(lambda model, x: model.layer(x.transpose(0, 1)))
+    turning.layer = layer()
+    four, eight = (estimate(turning, (time_major.transpose(0, 1),), batch_size=n) for n in (4, 8))
+    assert eight.is_traced and eight.peak > 1.5 * four.peak
+
+
 def test_checkpointing_trades_bytes_for_work():
     model, batch = language_model(num_hidden_layers=4), padded(0, 48) | {"use_cache": False}
     own = estimator(model, batch)
