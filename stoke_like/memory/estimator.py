@@ -72,6 +72,8 @@ class Estimator:
             return Estimate(peak=sum(parts.values()), parts=parts, sent=sent, untraced=found)
         parts = schedule.peak(found)
         is_divided = candidate.tensor * candidate.context > 1 or backend.stage == 3
+        # The workspaces of CUDA's kernels and of 16-bit ones depend on the hardware.
+        has_workspaces = not inventory.on_cpu or inventory.job.mixed
         return Estimate(
             peak=sum(parts.values()),
             parts=parts,
@@ -80,7 +82,7 @@ class Estimator:
             operations=found.operations,
             moved=found.moved,
             has_guessed=found.has_guessed,
-            is_loose=is_divided or schedule.races or found.has_guessed or not inventory.on_cpu,
+            is_loose=is_divided or schedule.races or found.has_guessed or has_workspaces,
             written_buffers=found.written_buffers,
             changed_again=found.changed_again,
         )

@@ -20,6 +20,8 @@ PARTS = (
     *("parameters", "gradients", "optimizer", "buckets"),
     *("gathered", "activations", "temporaries"),
 )
+#: The default of HOROVOD_FUSION_THRESHOLD.
+_HOROVOD_BUFFER = 128 * 2**20
 
 
 @attrs.frozen(kw_only=True)
@@ -129,6 +131,14 @@ class Schedule:
     def _of_the_step(self) -> float:
         share = self.cost.stepped / max(self.job.model.trainable, 1)
         return self.inventory.step.temporaries_of(share, whole_tensors=self.steps_whole_tensors)
+
+
+class _Horovod(Schedule):
+    """Gradients are reduced in one buffer, whose size does not depend on the model."""
+
+    def peak(self, trace: Trace) -> dict[str, int]:
+        self.held["buckets"] = _HOROVOD_BUFFER * (self.job.ranks > 1)
+        return super().peak(trace)
 
 
 class _ByFormula(Schedule):
@@ -353,6 +363,7 @@ class _FSDP2(Schedule):
 
 
 _SCHEDULES: dict[str, type[Schedule]] = {
+    "horovod": _Horovod,
     "fsdp2": _FSDP2,
     "fairscale-fsdp": _FairscaleFSDP,
     "deepspeed-zero1": _Zero1,

@@ -104,7 +104,9 @@ def test_the_other_backends_err_high(backend):
         pytest.importorskip("horovod")
     own = {"backend": backend}
     cases = [("wide gpt", "sgd", own), ("gpt", "adamw", own | THRICE), ("gpt", "fused", own | BF16)]
-    assert not outside(cases, 2, 0.97, 1.3)
+    # Horovod makes its buffer once in a process, so only the first run there is charged for it.
+    for together in [[case] for case in cases] if backend == "horovod" else [cases]:
+        assert not outside(together, 2, 0.97, 1.3)
 
 
 @pytest.mark.exhaustive
