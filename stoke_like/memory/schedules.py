@@ -269,12 +269,20 @@ class _FSDP2(Schedule):
         self._arrived = dict.fromkeys(self._units, 0.0)
         self._summed: dict[str, float] = {}
         self._sharded: dict[str, float] = {}
+        self._late = 0.0
         self._count()
+
+    def peak(self, trace: Trace) -> dict[str, int]:
+        if self.inventory.on_cpu and self.job.shards > 1:
+            # Whether Gloo's thread still has a block's last message is a race, so half is counted.
+            blocks = [trained for unit, (trained, _) in self._units.items() if unit]
+            self._late = 4 * max(blocks, default=0) / 2
+        return super().peak(trace)
 
     def _count(self) -> None:
         self.held["gathered"] = sum(self._size[unit] for unit in sorted(self._whole))
         prefetched = 0 if self._prefetched is None else self._size[self._prefetched]
-        self.held["buckets"] = self._gather_buffer + self._reduce_buffer + prefetched
+        self.held["buckets"] = self._gather_buffer + self._reduce_buffer + prefetched + self._late
         self.held["gradients"] = sum(self._sharded.values())
         self.held["temporaries"] = sum(self._arrived.values()) + sum(self._summed.values())
 
