@@ -173,6 +173,20 @@ def keeping_offloaded_shards_lets_the_host_write_to_them(job, keep):
     job.same_weights(s, model)
 
 
+@case(**FSDP2, cuda=True)
+def an_update_does_not_overtake_an_offloaded_forward_without_a_backward(job):
+    s, model = job.stoke(**keeping("nothing", cpu_offload=True)), job.model().to(job.device)
+    optimizer = sgd(model)
+    for (batches,) in job.windows([1, 1, 1]):
+        micro_step(s, batches)
+        s.model(batches[0][0])
+        s.flush()
+        mse(model, *map(torch.cat, zip(*batches, strict=True)), 0).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    job.same_weights(s, model)
+
+
 def _by_turns(routes):
     turns = iter(routes)
 

@@ -82,6 +82,7 @@ class FSDP2(ParameterSharded):
         self._places: dict[nn.Module, list[tuple[nn.Module, str]]] = {}
         self._layers: dict[nn.Module, list[nn.Module]] = {}
         self._gathered_parameters: dict[str, Tensor] = {}
+        self._awaits_backward = False
         own_rows = partial(_own_rows, rank=setup.mesh.shard.rank, size=setup.mesh.shard.size)
         for name, unit in [*blocks.items(), ("", self.module)]:
             setup.weights.place(unit.parameters(), own_rows)
@@ -253,7 +254,8 @@ class FSDP2(ParameterSharded):
 
     def _forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
         output = self.module(*args, **kwargs)
-        if not torch.is_grad_enabled():
+        self._awaits_backward = torch.is_grad_enabled()
+        if not self._awaits_backward:
             self._wait_for_offloaded_shards()
         return output
 
@@ -272,12 +274,15 @@ class FSDP2(ParameterSharded):
                 self._note("the reduction of late gradients")
                 internals.reduce_leftovers(self.module)
         self._borrowing.reduce()
+        self._awaits_backward = False
         if self._keeping.has_deferred:
             self._wait_for_offloaded_shards()
         if not self._config.reshard_after_forward:
             self.reshard()
 
     def update(self, apply: Callable[[], None]) -> None:
+        if self._awaits_backward:
+            self._wait_for_offloaded_shards()
         # A forward that had no backward leaves gathered copies, which the update would outdate.
         self._keeping.drop_weights()
         self.reshard()
