@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from stoke_like import FSDP2Config, Stoke
 
-BATCH, LENGTH, WIDTH, DEPTH, ACCUMULATION, ROUNDS = 4, 32, 384, 6, 4, 9
+BATCH, LENGTH, WIDTH, DEPTH, ACCUMULATION, ROUNDS = 4, 32, 384, 6, 4, 20
 Window = list[tuple[Tensor, Tensor]]
 Contender = tuple[Callable[[Window], None], Weights]
 #: Ours with keep="gradients", under the name that the tables have for it, and with the other value.

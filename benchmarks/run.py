@@ -16,6 +16,8 @@ from tables import table
 HERE = Path(__file__).parent
 # Freed memory goes back to the system at once, so that the resident size is what is in use.
 EXACT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "16384"}
+# Freed memory is kept, as on a GPU. Otherwise a contender pays for pages that the other gave back.
+STEADY_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 TITLES = {
     "one-process": "One process: time per micro-step",
     "backends": "Several ranks: time per update",
@@ -59,7 +61,7 @@ def measure(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
     if part == "scale":
         return run([str(HERE / "scale.py")])
     flags = ["--memory"] if part == "memory" else []
-    env = EXACT_MEMORY if flags else {}
+    env = EXACT_MEMORY if flags else STEADY_MEMORY
     script = str(HERE / "backends.py")
     return [row for name in args.backends for row in run([*launch, script, name, *flags], **env)]
 

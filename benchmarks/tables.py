@@ -14,9 +14,9 @@ def table(rows: list[Row]) -> str:
     lines += [[label, *(own.get(name, "") for name in columns)] for label, own in cells.items()]
     notes = [f"- {row['label']}: {row['text']}" for row in rows if "text" in row]
     notes += [
-        f"- {row['label']}: above its limit of {row['target']:.2f}"
+        f"- {row['label']}: {median:.3f} is above its limit of {row['target']:.2f}"
         for row in rows
-        if row.get("target") is not None and row["ratios"]["stoke_like"][1] > row["target"]
+        if row.get("target") and (median := row["ratios"]["stoke_like"][1]) > row["target"]
     ]
     return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes])
 
