@@ -67,7 +67,7 @@ def race(
 
     Gives the median of the rounds' ratios, with their quartiles.
     """
-    return _summary(_take_turns(runners, rounds, device, line_up), series=rounds)
+    return summary(take_turns(runners, rounds, device, line_up), series=rounds)
 
 
 def long_race(
@@ -82,23 +82,24 @@ def long_race(
     into consecutive series, and the quartiles are those of the series' medians. `from_main` gives
     all ranks rank 0's row, so that they stop together.
     """
-    times = _take_turns(runners, _FEWEST_TURNS, device, line_up)
+    times = take_turns(runners, _FEWEST_TURNS, device, line_up)
     while True:
         turns = len(next(iter(times.values())))
-        row = from_main(_summary(times, _SERIES))
+        row = from_main(summary(times, _SERIES))
         spread = max(high / low for low, _, high in row["ratios"].values())
         if spread <= 1.03 or turns >= _MOST_TURNS:
             return row | {"cells": {"Turns": turns}}
-        for name, more in _take_turns(runners, 4 * _SERIES, device, line_up).items():
+        for name, more in take_turns(runners, 4 * _SERIES, device, line_up).items():
             times[name] += more
 
 
-def _take_turns(
+def take_turns(
     runners: Mapping[str, Callable[[], object]],
     rounds: int,
     device: torch.device,
     line_up: Callable[[], object],
 ) -> dict[str, list[float]]:
+    """Each runner's seconds in each round. `line_up` makes the ranks start together."""
     times: dict[str, list[float]] = {name: [] for name in runners}
     for number in range(rounds):
         for name in list(runners)[:: 1 if number % 2 else -1]:
@@ -111,7 +112,8 @@ def _take_turns(
     return times
 
 
-def _summary(times: Mapping[str, list[float]], series: int) -> Row:
+def summary(times: Mapping[str, list[float]], series: int) -> Row:
+    """The others' times over the first one's: the quartiles of the medians of so many series."""
     (_, base), *others = times.items()
     length, ratios = len(base) // series, {}
     for name, own in others:

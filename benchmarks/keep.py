@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from by_hand import ADAMW, Weights
-from common import GPT, Row, race, require_same, tokens
+from common import GPT, Row, require_same, summary, take_turns, tokens
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from stoke_like import FSDP2Config, Stoke
 
-BATCH, LENGTH, WIDTH, DEPTH, ACCUMULATION, ROUNDS = 4, 32, 384, 6, 4, 20
+BATCH, LENGTH, WIDTH, DEPTH, ACCUMULATION, ROUNDS = 4, 32, 384, 6, 4, 40
 Window = list[tuple[Tensor, Tensor]]
 Contender = tuple[Callable[[Window], None], Weights]
 #: Ours with keep="gradients", under the name that the tables have for it, and with the other value.
@@ -129,14 +129,15 @@ def measure() -> list[Row]:
         require_same(weights, 1e-5)
     del weights
 
+    times = take_turns(updates, ROUNDS, s.device, s.barrier)
     rows: list[Row] = []
-    for base, own, time_limit, bytes_limit in (
-        (DEFAULTS, (OURS, WEIGHTS), 0.6, 0.21),
-        (FABRIC, (OURS,), 0.6, 0.21),
-        (NO_SYNC, (OURS,), 0.75, None),
+    for base, time_limit, bytes_limit in (
+        (DEFAULTS, 0.6, 0.21),
+        (FABRIC, 0.6, 0.21),
+        (NO_SYNC, 0.75, None),
     ):
-        times = race({name: updates[name] for name in (base, *own)}, ROUNDS, s.device, s.barrier)
-        rows.append(times | {"label": f"{base}: time", "target": time_limit})
+        row = summary({name: times[name] for name in (base, OURS, WEIGHTS)}, series=ROUNDS)
+        rows.append(row | {"label": f"{base}: time", "target": time_limit})
         ratios = {name: [sent[name] / sent[base]] * 3 for name in (OURS, WEIGHTS)}
         row = {"bytes": sent[base], "ratios": ratios, "target": bytes_limit}
         rows.append(row | {"label": f"{base}: sent"})
