@@ -23,6 +23,9 @@ Contender = tuple[Callable[[Window], None], Weights]
 #: Ours with keep="gradients", under the name that the tables have for it, and with the other value.
 OURS, WEIGHTS = "stoke_like", 'keep="weights"'
 DEFAULTS, FABRIC, NO_SYNC = "FSDP2 by hand", "Fabric's FSDP2", "FSDP2 by hand, sync off"
+#: FSDP2's own switches for what keep="gradients" does, without our checks.
+SWITCHES = "All switches by hand"
+RACED = (OURS, WEIGHTS, SWITCHES)
 
 
 class BytesSent(TorchDispatchMode):
@@ -67,13 +70,17 @@ def weights_of(model: nn.Module) -> Weights:
     return lambda: {key: value.full_tensor() for key, value in model.state_dict().items()}
 
 
-def by_hand(device: torch.device, *, syncs: bool) -> Contender:
+def by_hand(device: torch.device, *, syncs: bool, reshards: bool = True) -> Contender:
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     model = shard(GPT(WIDTH, DEPTH).to(device), mesh)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+    if not reshards:
+        model.set_reshard_after_forward(False)
 
     def update(window: Window) -> None:
         for number, (x, y) in enumerate(window, 1):
+            if not reshards:
+                model.set_reshard_after_backward(number == len(window))
             if not syncs:
                 model.set_requires_gradient_sync(number == len(window))
             (F.cross_entropy(model(x), y) / len(window)).backward()
@@ -114,6 +121,7 @@ def measure() -> list[Row]:
         DEFAULTS: by_hand(s.device, syncs=True),
         FABRIC: with_fabric(s.device),
         NO_SYNC: by_hand(s.device, syncs=False),
+        SWITCHES: by_hand(s.device, syncs=False, reshards=False),
         OURS: first,
         WEIGHTS: ours("weights")[1],
     }
@@ -136,9 +144,9 @@ def measure() -> list[Row]:
         (FABRIC, 0.6, 0.21),
         (NO_SYNC, 0.75, None),
     ):
-        row = summary({name: times[name] for name in (base, OURS, WEIGHTS)}, series=ROUNDS)
+        row = summary({name: times[name] for name in (base, *RACED)}, series=ROUNDS)
         rows.append(row | {"label": f"{base}: time", "target": time_limit})
-        ratios = {name: [sent[name] / sent[base]] * 3 for name in (OURS, WEIGHTS)}
+        ratios = {name: [sent[name] / sent[base]] * 3 for name in RACED}
         row = {"bytes": sent[base], "ratios": ratios, "target": bytes_limit}
         rows.append(row | {"label": f"{base}: sent"})
     return rows

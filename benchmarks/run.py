@@ -53,7 +53,9 @@ def measure(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
             return run([*launch, str(HERE / "checkpoints.py"), folder])
     if part == "muon":
         return run([*launch, str(HERE / "muon.py")])
-    if part in ("tensor-parallel", "keep", "auto"):
+    if part == "keep":
+        return run([*launch, str(HERE / "keep.py")], **STEADY_MEMORY) if ranks > 1 else []
+    if part in ("tensor-parallel", "auto"):
         return run([*launch, str(HERE / f"{part.replace('-', '_')}.py")]) if ranks > 1 else []
     if part == "estimate":
         command = [str(HERE / "estimate.py"), *gpu]
