@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 VOCABULARY = 512
 Row = dict[str, Any]
-_SERIES, _FEWEST_TURNS, _MOST_TURNS = 7, 70, 350
+_SERIES, _FEWEST_TURNS, _MOST_TURNS = 7, 70, 700
 
 
 def mlp() -> nn.Module:
