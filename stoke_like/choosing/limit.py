@@ -15,7 +15,7 @@ _MARGINS = {"cpu": 1.1, "cuda": 1.2}
 #: For an estimate that is not loose. A larger one would only rule out faster set-ups that fit.
 _TIGHT_MARGIN = 1.03
 #: What tensors may take of a host's memory. Python, the libraries and the system need the rest.
-_OF_THE_HOST = 0.9
+_HOST_SHARE = 0.9
 #: What CUDA's context, NCCL and the kernels' workspaces take outside torch's tensors. A small
 #: limit is a share of a device, and so is charged only a part of it.
 _CUDA_RESERVE, _MOST_RESERVED = 2**30, 0.1
@@ -44,7 +44,7 @@ def device_memory(device: torch.device, local_ranks: int) -> int:
     """All of a GPU's memory, or one rank's share of most of the host's."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(_OF_THE_HOST * host_memory()) // local_ranks
+    return int(_HOST_SHARE * host_memory()) // local_ranks
 
 
 def host_memory(

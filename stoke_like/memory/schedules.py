@@ -249,6 +249,7 @@ class _FSDP2(Schedule):
     """A unit is gathered into one buffer and copied out, and its gradients are copied into one."""
 
     steps_whole_tensors = False
+    races = True
 
     def __init__(self, inventory: Inventory) -> None:
         super().__init__(inventory)
@@ -269,6 +270,7 @@ class _FSDP2(Schedule):
         self._arrived = dict.fromkeys(self._units, 0.0)
         self._summed: dict[str, float] = {}
         self._sharded: dict[str, float] = {}
+        #: The bytes that are counted for a message which Gloo has not let go of yet.
         self._late = 0.0
         self._count()
 

@@ -204,7 +204,8 @@ class _Run:
             recorder.note(Moment.END_BACKWARD, "")
         changed = (what for what, mark in self._marks().items() if mark != before.get(what))
         steps, samples = self._first_sequence or (0, 0)
-        is_time_major = steps == samples_in(batch) > 1 and samples % steps
+        # A multiple of the batch's rows may be its samples after all, each cut into windows.
+        is_time_major = steps == samples_in(batch) > 1 and samples % steps != 0
         return Trace(
             events=tuple(recorder.events),
             left=recorder.live,

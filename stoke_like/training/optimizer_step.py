@@ -9,7 +9,8 @@ from typing import Any
 
 from torch.autograd import profiler
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from stoke_like.training.optimizer_parts import GLOBAL_STEP_HOOKS
 
 #: The code of the wrapper that torch puts around the `step` of every optimizer class.
 _WRAPPER = Optimizer.profile_hook_step(print).__code__
@@ -22,8 +23,7 @@ def step_optimizer(optimizer: Optimizer) -> None:
     if (
         profiler._is_profiler_enabled
         or getattr(wrapper, "__code__", None) is not _WRAPPER
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
+        or any(GLOBAL_STEP_HOOKS)
         or not (own is None or _is_a_schedulers(own, wrapper))
     ):
         optimizer.step()

@@ -63,6 +63,7 @@ def plain_peak():
 @on_ranks
 def test_with_room_a_small_model_gets_ddp():
     with stoke() as s:
+        # The reasons say "it" for a backend's name, which must not happen inside "horovodrun".
         assert choice(s) == ("ddp", False, 4) and "itrun" not in str(s.status)
         train(s, loader(s))
         assert_like_plain_torch(s, network())

@@ -82,6 +82,7 @@ class FSDP2(ParameterSharded):
         self._places: dict[nn.Module, list[tuple[nn.Module, str]]] = {}
         self._layers: dict[nn.Module, list[nn.Module]] = {}
         self._gathered_parameters: dict[str, Tensor] = {}
+        #: Whether the last forward had gradients, and no backward has followed it.
         self._awaits_backward = False
         own_rows = partial(_own_rows, rank=setup.mesh.shard.rank, size=setup.mesh.shard.size)
         for name, unit in [*blocks.items(), ("", self.module)]:
